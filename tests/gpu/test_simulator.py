@@ -19,6 +19,9 @@ from torch import nn
 
 from headrace.backends import backend_for, resolve_device
 
+if torch.cuda.is_available():  # Installing a second accelerator would break CUDA's backward passes.
+    pytest.skip("torch has one accelerator for each process, and here that is CUDA", allow_module_level=True)
+
 SIM = simgpu.install()
 api = torch.get_device_module(SIM)
 KIB = 1024
