@@ -32,7 +32,6 @@ def _events_tell_the_time(device, monkeypatch):
 
     monkeypatch.setattr(Event, "record", timed_record)
     monkeypatch.setattr(Event, "elapsed_time", elapsed_time, raising=False)
-    monkeypatch.setattr(torch.get_device_module(device), "is_current_stream_capturing", lambda: False, raising=False)
 
 
 def test_a_trace_has_every_lane_on_the_hosts_clock(twins, tmp_path):

@@ -24,6 +24,10 @@ def _is_in_bad_fork() -> bool:
     return False
 
 
+def is_current_stream_capturing() -> bool:
+    return ledger.capturing
+
+
 def device_count() -> int:
     return 1
 

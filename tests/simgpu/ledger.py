@@ -19,6 +19,7 @@ class Ledger:
         self.opaque_addresses = False
         self.missing_dtypes: set[object] = set()
         self.fraction = 1.0
+        self.capturing = False
         self.taken = 0  # By another program.
         self.allocated = self.reserved = self.peak = 0
         self.pinned = 0

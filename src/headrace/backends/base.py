@@ -33,6 +33,8 @@ class Backend(Protocol):
     """Whether the device can hold and convert fp8 tensors. Where it cannot, `fp8.decode` reads their bytes."""
     has_stamps: bool
     """Whether work is timed by `stamp`, and not by the host's clock."""
+    queues_copies: bool
+    """Whether `copy` returns at once, so that it needs no thread of its own."""
 
     def allocate(self, nbytes: int, skew: int = 0) -> torch.Tensor:
         """Bytes on the device, `skew` past a page boundary if that is the CPU.
@@ -57,6 +59,9 @@ class Backend(Protocol):
 
     def wait_for(self, event: Event | None) -> None:
         """Make the computation queued from now on wait for `event`, if possible without blocking the host."""
+
+    def is_capturing(self) -> bool:
+        """Whether the computation is being recorded as a graph, to be replayed without us."""
 
     def memory(self) -> tuple[int, int]:
         """Bytes that this process could still allocate on the device, and the device's total."""

@@ -13,6 +13,7 @@ class CpuBackend:
     shares_ram = False
     has_fp8 = True
     has_stamps = False
+    queues_copies = False
 
     def __init__(self, device: torch.device, pin: bool) -> None:
         self.device = device
@@ -34,6 +35,9 @@ class CpuBackend:
 
     def wait_for(self, event: Event | None) -> None:
         return None
+
+    def is_capturing(self) -> bool:
+        return False
 
     def memory(self) -> tuple[int, int]:
         return host.memory()

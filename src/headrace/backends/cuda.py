@@ -30,7 +30,8 @@ class CudaBackend:
         self.device = device
         self._api: Any = torch.get_device_module(device)
         self._copies = self._api.Stream(device)
-        self._pin = pin
+        self._computation = self._api.current_stream(device)
+        self._pin = self.queues_copies = pin
         self.has_stamps = hasattr(self._api.Event, "elapsed_time")
         with torch.inference_mode(False):
             self._probe = self.allocate(1)
@@ -45,6 +46,8 @@ class CudaBackend:
         if self._pin and self._register(address := data.data_ptr() - skew, len(pages)):
             # The finalizer holds the pages, so that they are unmapped only after they are unpinned.
             weakref.finalize(data.untyped_storage(), self._unregister, address, pages, os.getpid()).atexit = False
+        else:
+            self.queues_copies = False
         return data
 
     def _register(self, address: int, nbytes: int) -> bool:
@@ -78,7 +81,15 @@ class CudaBackend:
             return self._record(self._copies)
 
     def mark(self) -> Event:
-        return self._record(self._api.current_stream(self.device))
+        return self._record(self._current())
+
+    def _current(self) -> Any:
+        """The caller's stream. One that takes over from another comes after it, so that a mark covers both."""
+        stream = self._api.current_stream(self.device)
+        if stream != self._computation:
+            stream.wait_stream(self._computation)
+            self._computation = stream
+        return stream
 
     def _record(self, stream: Any) -> Event:
         event = self._api.Event(blocking=True)  # A thread that waits for it sleeps instead of spinning.
@@ -86,7 +97,7 @@ class CudaBackend:
         return event
 
     def stamp(self, copying: bool = False) -> Stamp | None:
-        if not copying and self._api.is_current_stream_capturing():
+        if not copying and self.is_capturing():
             return None
         event = self._api.Event(enable_timing=True)
         event.record(self._copies if copying else self._api.current_stream(self.device))
@@ -94,7 +105,10 @@ class CudaBackend:
 
     def wait_for(self, event: Event | None) -> None:
         if event is not None:
-            self._api.current_stream(self.device).wait_event(event)
+            self._current().wait_event(event)
+
+    def is_capturing(self) -> bool:
+        return bool(self._api.is_current_stream_capturing())
 
     def memory(self) -> tuple[int, int]:
         free, total = self._api.mem_get_info(self.device)

@@ -34,6 +34,7 @@ class MpsBackend:
     shares_ram = True
     has_fp8 = False
     has_stamps = False
+    queues_copies = True
 
     def __init__(self, device: torch.device, pin: bool) -> None:
         self.device = device
@@ -57,6 +58,9 @@ class MpsBackend:
     def wait_for(self, event: Event | None) -> None:
         if isinstance(event, _PendingCopy):
             event.make()
+
+    def is_capturing(self) -> bool:
+        return False
 
     def memory(self) -> tuple[int, int]:
         # The allocator raises only far beyond the recommended size, when the system is already swapping.

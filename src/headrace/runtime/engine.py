@@ -65,6 +65,7 @@ class Engine:
         self._gates: weakref.WeakSet[Gate] = weakref.WeakSet()
         self._tables: dict[Cell, Table] = {}
         self._unfilled: list[Cell] = []
+        self._in_graphs: dict[Cell, torch.Tensor] = {}
         self._usage = Usage()
         self._limit = 0
 
@@ -237,6 +238,8 @@ class Engine:
     def begin_pass(self, gate: Gate, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
             raise HeadraceError("A trace or an export needs all the weights at once. Call the handle's remove() first.")
+        if self.store.backend.is_capturing():
+            return self._hold_for_graph(gate)
         if len(self.threads) > 1 or self.closed or in_transform():
             return
         with self.store.lock:
@@ -256,6 +259,17 @@ class Engine:
                     self.store.backend.empty_cache()
             self.store.experts.begin_pass()
             self.governor.activations.start()
+
+    def _hold_for_graph(self, gate: Gate) -> None:
+        """A graph replays addresses, so the weights that it may have seen stay there for as long as the model lives."""
+        weights = [weight for weight in self.store.weights if weight.component == gate.component]
+        if self._has_changed(gate) or not all(each.cell.resident and not each.packing for each in weights):
+            raise HeadraceError(
+                "A CUDA graph needs all the weights on the device, at fixed addresses. Raise the vram budget and call "
+                "the model once before capturing, or compile its blocks with torch.compile."
+            )
+        for weight in weights:
+            self._in_graphs.setdefault(weight.cell, weight.load())
 
     @never_compiled
     def end_pass(self) -> None:

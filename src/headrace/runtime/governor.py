@@ -35,7 +35,7 @@ class Governor:
         self.plan: Plan
         self.paused = False
         """Whether memory was released, so that the next pass must bring it back."""
-        self._is_tight, self._continues = True, False
+        self._is_tight = True
         self._turns, self._takes_turns = Turns(), False
         self._taking_turns: set[str] = set()
         self._room: dict[Tier, int] = {}
@@ -47,7 +47,7 @@ class Governor:
     @property
     def is_watchful(self) -> bool:
         """Whether running out of memory in this pass is likely enough to prepare for."""
-        return self._is_tight or self.activations.is_new or (self.store.streaming and not self._continues)
+        return self._is_tight or self.activations.is_new
 
     # Plans
 
@@ -132,8 +132,6 @@ class Governor:
         if component not in self._taking_turns:
             return self.paused
         self.activations.begin_pass(component, arguments)
-        # A pass that is handed an object, such as a KV cache, is mostly a short step after a longer one.
-        self._continues = any(hasattr(each, "__dict__") and not isinstance(each, torch.Tensor) for each in arguments)
         turned = self._takes_turns and self._turns.begin_pass(component)
         expected = self.activations.expected(self._turns.running) if self.activations.measurable else (0, True)
         if expected != self.budgets.activations or self.activations.is_new:

@@ -210,9 +210,10 @@ class Streamer:
         return load.landing is not None
 
     def _copy(self, load: Load, landing: torch.Tensor, after: Sequence[Event]) -> None:
-        load.copy = self._copier.submit(
-            partial(_copy, self._backend, self._journal, load.cargo, load.reads, load.staging, landing, after)
-        )
+        work = partial(_copy, self._backend, self._journal, load.cargo, load.reads, load.staging, landing, after)
+        # Handing over to a thread costs more than queueing a copy, so only what would block goes there.
+        at_once = self._backend.queues_copies and not load.reads
+        load.copy = Job.finished(work()) if at_once else self._copier.submit(work)
         load.landing = landing
         self._ledger.bytes_to_device += sum(nbytes for _, _, nbytes in load.cargo.copies)
 

@@ -19,6 +19,12 @@ class Job:
         self.cancelled = False
         self.done = False
 
+    @classmethod
+    def finished(cls, result: Any) -> "Job":
+        job = cls(lambda: result)
+        job.run()
+        return job
+
     def run(self) -> None:
         try:
             if self._work and not self.cancelled:
