@@ -62,7 +62,7 @@ def test_budgets_are_kept_and_filled(sizes, vram_share, ram_share, one_memory):
     planner, total = planner_for(sizes, one_memory=one_memory), sum(map(sum, sizes))
     budgets = {Tier.VRAM: planner.least_on_device() + int(vram_share * total)}
     if not one_memory:
-        budgets[Tier.RAM] = planner.least_in_ram(budgets[Tier.VRAM]) + int(ram_share * total)
+        budgets[Tier.RAM] = planner.least_in_ram(budgets) + int(ram_share * total)
     plan = planner.plan("gpu", budgets)
     weights = [weight for block in plan.blocks for weight in block.weights]
     for tier, budget in budgets.items():

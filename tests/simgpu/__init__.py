@@ -34,10 +34,10 @@ def install() -> torch.device:
     return torch.device("sim", 0)
 
 
-def reset(capacity: int = 1 << 30, pin_limit: int | None = None, apple: bool = False) -> None:
+def reset(capacity: int = 1 << 30, pin_limit: int | None = None, apple: bool = False, second: int = 0) -> None:
     """Start again with an idle, empty device. Memory that is still alive stays usable, but no longer counts.
 
-    With `apple`, the device has the limits of MPS, and the MPS backend drives it.
+    With `apple`, the device has the limits of MPS, and the MPS backend drives it. `second` is the size of `sim:1`.
     """
     gc.collect()
     with ledger.lock:
@@ -46,6 +46,7 @@ def reset(capacity: int = 1 << 30, pin_limit: int | None = None, apple: bool = F
         pinned.forget()
         streams.local.error = None
         ledger.reset(capacity, pin_limit)
+        ledger.second.capacity = second
         ledger.apple = ledger.opaque_addresses = apple
     BACKENDS["sim"] = MpsBackend if apple else CudaBackend
 

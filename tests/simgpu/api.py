@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
-from simgpu import kernels, memory, pinned, streams
+from simgpu import gds, kernels, memory, pinned, streams
 from simgpu.ledger import ledger
 
-Event, Stream = streams.Event, streams.Stream
+Event, Stream, gds = streams.Event, streams.Stream, gds
 
 
 def is_available() -> bool:
@@ -29,19 +30,24 @@ def is_current_stream_capturing() -> bool:
 
 
 def device_count() -> int:
-    return 1
+    return 2 if ledger.second.capacity else 1
 
 
 def current_device() -> int:
-    return 0
+    return streams.local.index
 
 
 def get_device_name(device: object = None) -> str:
     return "Simulated GPU"
 
 
-def device(device: object) -> contextlib.nullcontext[None]:
-    return contextlib.nullcontext()
+@contextlib.contextmanager
+def device(device: object) -> Iterator[None]:
+    previous, streams.local.index = streams.local.index, streams.index_of(device)
+    try:
+        yield
+    finally:
+        streams.local.index = previous
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
@@ -49,36 +55,41 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def current_stream(device: object = None) -> Stream:
-    return streams.local.stream
+    return streams.local.streams[streams.index_of(device)]
 
 
 def default_stream(device: object = None) -> Stream:
-    return streams.default
+    return streams.defaults[streams.index_of(device)]
 
 
 @contextlib.contextmanager
 def stream(stream: Stream | None) -> Iterator[None]:
-    previous = streams.local.stream
-    streams.local.stream = stream or previous
+    stream, current = stream or streams.local.stream, streams.local.streams
+    previous, current[stream.index] = current[stream.index], stream
     try:
-        yield
+        with device(stream.index):
+            yield
     finally:
-        streams.local.stream = previous
+        current[stream.index] = previous
 
 
 def synchronize(device: object = None) -> None:
     streams.host_wait(streams.issued)
 
 
+def _pool(device: object) -> Any:
+    return ledger.memory_of(streams.index_of(device))
+
+
 def memory_allocated(device: object = None) -> int:
     with ledger.lock:
         memory.collect()
-        return ledger.allocated
+        return _pool(device).allocated
 
 
 def memory_reserved(device: object = None) -> int:
     """Freed memory stays reserved until `empty_cache`."""
-    return ledger.reserved
+    return _pool(device).reserved
 
 
 current_allocated_memory, driver_allocated_memory = memory_allocated, memory_reserved
@@ -89,15 +100,16 @@ def recommended_max_memory() -> int:
 
 
 def max_memory_allocated(device: object = None) -> int:
-    return ledger.peak
+    return _pool(device).peak
 
 
 def reset_peak_memory_stats(device: object = None) -> None:
-    ledger.peak = memory_allocated()
+    _pool(device).peak = memory_allocated(device)
 
 
 def mem_get_info(device: object = None) -> tuple[int, int]:
-    return max(ledger.capacity - ledger.taken - ledger.reserved, 0), ledger.capacity
+    pool = _pool(device)
+    return max(pool.capacity - pool.taken - pool.reserved, 0), pool.capacity
 
 
 def empty_cache() -> None:
@@ -105,15 +117,15 @@ def empty_cache() -> None:
         ledger.empty_cache_calls += 1
         if memory_allocated() < ledger.reserved:
             synchronize()  # As `cudaFree` does.
-        ledger.reserved = ledger.allocated
+        ledger.reserved, ledger.second.reserved = ledger.allocated, ledger.second.allocated
 
 
 def get_per_process_memory_fraction(device: object = None) -> float:
-    return ledger.fraction
+    return _pool(device).fraction
 
 
 def set_per_process_memory_fraction(fraction: float, device: object = None) -> None:
-    ledger.fraction = fraction
+    _pool(device).fraction = fraction
 
 
 def manual_seed_all(seed: int) -> None:

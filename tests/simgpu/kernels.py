@@ -35,7 +35,7 @@ def register() -> None:
         "empty.memory_format": _empty,
         "empty_strided": _empty_strided,
         "resize_": _resize,
-        "set_": lambda tensor: tensors.point(tensor, memory.allocate(0), 0, (0,), (1,)),
+        "set_": lambda tensor: tensors.point(tensor, memory.allocate(0, tensor.device.index), 0, (0,), (1,)),
         "copy_": _copy,
         "_to_copy": _to_copy,
         "histc": _histc,
@@ -78,12 +78,11 @@ def _undisturbed(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _launch(name: str, uses: list[tuple[torch.Tensor, bool]]) -> int:
-    """Queue one piece of work, which reads or writes each tensor, on the current stream."""
+def _launch(name: str, uses: list[tuple[torch.Tensor, bool]], stream: streams.Stream) -> int:
+    """Queue one piece of work, which reads or writes each tensor."""
     if ledger.apple:
         apple.check_launch(name, [tensor for tensor, _ in uses if tensor.numel()])
     spans = [(*span(tensor), writes) for tensor, writes in uses if tensor.numel()]
-    stream = streams.local.stream
     with ledger.lock:
         tick = stream.tick()
         for start, end, writes in spans:
@@ -135,30 +134,33 @@ def _run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     # A Python number in a tensor's place, as in `x % 2`, needs the overload that takes a scalar.
     scalar = any(isinstance(value, Number) and name in takes_tensor for value, name in zip(args, names, strict=False))
     _raise_last_error()
-    _launch(op.__name__, [(tensor, writes) for tensor, writes, _ in used])
+    index, *others = {tensor.device.index for tensor, _, _ in used} or [streams.index_of(kwargs.get("device"))]
+    if others:
+        raise RuntimeError(f"Expected all tensors to be on the same device, but found sim:0 and sim:1! ({op})")
+    _launch(op.__name__, [(tensor, writes) for tensor, writes, _ in used], stream := streams.local.streams[index])
     with _device_randomness() if random else contextlib.nullcontext():
         result = (op.overloadpacket if scalar else op)(*host_args, **host_kwargs)
     if indexing:  # Only a mask has to be counted by the host.
         blocks = any(index is not None and index.dtype == torch.bool and on_device(index) for index in args[1])
     if blocks:
-        streams.local.stream.synchronize()
+        stream.synchronize()
 
     outputs = {id(host): tensor for tensor, writes, host in used if writes}
     for tensor, writes, host in used:
         if writes and host.shape != tensor.shape:  # An `out` argument that the kernel has resized.
             mirror(tensors.resize(tensor, host.shape, host.stride())).copy_(host)
-    return _to_device(result, outputs)
+    return _to_device(result, outputs, index)
 
 
-def _to_device(value: Any, outputs: dict[int, torch.Tensor]) -> Any:
+def _to_device(value: Any, outputs: dict[int, torch.Tensor], index: int) -> Any:
     if isinstance(value, list | tuple):
-        return type(value)([_to_device(item, outputs) for item in value])
+        return type(value)([_to_device(item, outputs, index) for item in value])
     if not isinstance(value, torch.Tensor):
         return value
     if id(value) in outputs:
         return outputs[id(value)]
     value = value.resolve_conj().resolve_neg()
-    result = tensors.empty(value.shape, value.stride(), value.dtype)
+    result = tensors.empty(value.shape, value.stride(), value.dtype, index)
     start, end = span(value)
     ctypes.memmove(result.data_ptr(), start, end - start)
     return result
@@ -188,19 +190,28 @@ def _copy(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool = 
     if ledger.apple and non_blocking and (upload or download):
         ledger.report("a non-blocking copy on MPS uses its host memory later, without keeping it alive")
     host = source if upload else destination
+    # As on CUDA, a copy between devices runs on the source's stream, and the destination's waits on both sides of it.
+    current = streams.local.streams
+    stream, other = current[(destination if upload else source).device.index], current[destination.device.index or 0]
+    crosses = not download and stream is not other
     with ledger.lock:
+        if crosses:
+            stream.wait_stream(other)
         is_pinned = (upload or download) and pinned.covers(*span(host))
-        tick = _launch("copy", [use for use in ((source, False), (destination, True)) if on_device(use[0])])
-        if download:
+        tick = _launch("copy", [use for use in ((source, False), (destination, True)) if on_device(use[0])], stream)
+        if crosses:
+            other.wait_stream(stream)
+            ledger.between_devices += source.nbytes
+        elif download:
             ledger.to_host += source.nbytes
         elif upload and is_pinned:
             ledger.to_device_pinned += destination.nbytes
-            pinned.watch(*span(source), streams.local.stream.id, tick)
+            pinned.watch(*span(source), stream.id, tick)
         elif upload:  # The driver has staged pageable bytes by the time that the call returns.
             ledger.to_device_pageable += destination.nbytes
     mirror(destination).copy_(mirror(source))
     if (upload or download) and (not non_blocking or (download and not is_pinned)):
-        streams.local.stream.synchronize()
+        stream.synchronize()
     return destination
 
 
@@ -220,7 +231,7 @@ def _empty(size: list[int], memory_format: torch.memory_format | None = None, **
 
 
 def _empty_strided(size: list[int], stride: Any, dtype: torch.dtype | None = None, **options: Any) -> torch.Tensor:
-    return tensors.empty(size, stride, dtype or torch.get_default_dtype())
+    return tensors.empty(size, stride, dtype or torch.get_default_dtype(), streams.index_of(options.get("device")))
 
 
 def _resize(tensor: torch.Tensor, size: list[int], memory_format: torch.memory_format | None = None) -> torch.Tensor:

@@ -2,6 +2,8 @@
 
 import threading
 from collections import Counter
+from types import SimpleNamespace
+from typing import Any
 
 MAX_RACES = 100
 
@@ -27,6 +29,13 @@ class Ledger:
         self.empty_cache_calls = 0
         self.syncs: Counter[threading.Thread] = Counter()
         self.races: list[str] = []
+        self.second = SimpleNamespace(capacity=0, taken=0, fraction=1.0, allocated=0, reserved=0, peak=0)
+        """The memory of `sim:1`, which exists once it has a capacity."""
+        self.between_devices = self.from_files = 0
+        self.most_read: int | None = None  # By GPUDirect Storage, in one call.
+
+    def memory_of(self, index: int) -> Any:
+        return self.second if index else self
 
     def report(self, race: str) -> None:
         if len(self.races) < MAX_RACES:

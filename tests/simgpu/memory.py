@@ -20,7 +20,8 @@ POISON = 0xFF  # NaN in every float type.
 
 
 class Allocation:
-    def __init__(self, nbytes: int, stream: int) -> None:
+    def __init__(self, nbytes: int, stream: int, index: int) -> None:
+        self.index = index
         self.bytes = np.full(nbytes + ALIGNMENT, POISON, np.uint8)
         self.start = _round_up(self.bytes.__array_interface__["data"][0])
         self.end = self.start + nbytes
@@ -44,25 +45,24 @@ def _round_up(number: int) -> int:
     return -(-number // ALIGNMENT) * ALIGNMENT
 
 
-def allocate(nbytes: int) -> torch.UntypedStorage:
-    device = torch.device("sim", 0)
+def allocate(nbytes: int, index: int) -> torch.UntypedStorage:
+    device, pool = torch.device("sim", index), ledger.memory_of(index)
     if nbytes == 0:
         return torch._C._construct_storage_from_data_pointer(0, device, 0)
-    size, stream = _round_up(nbytes), streams.local.stream
+    size, stream = _round_up(nbytes), streams.local.streams[index]
     with ledger.lock:
         collect()
-        room = min(ledger.capacity - ledger.taken, int(ledger.capacity * ledger.fraction)) - ledger.allocated
+        room = min(pool.capacity - pool.taken, int(pool.capacity * pool.fraction)) - pool.allocated
         if size > room:
             raise torch.OutOfMemoryError(f"sim out of memory. Tried to allocate {size} bytes; {max(room, 0)} are free.")
         for other, tick in _freed_in_use.pop(stream.id, {}).items():
             if tick > max(stream.clock[other], streams.finished[other]):
                 ledger.report(f"stream {stream.id} reuses memory that was freed while stream {other} was using it")
-        allocation = Allocation(size, stream.id)
+        allocation = Allocation(size, stream.id, index)
         _live[allocation.start] = allocation
         bisect.insort(_starts, allocation.start)
-        ledger.allocated += size
-        ledger.peak = max(ledger.peak, ledger.allocated)
-        ledger.reserved = max(ledger.reserved, ledger.allocated)
+        pool.allocated += size
+        pool.peak, pool.reserved = max(pool.peak, pool.allocated), max(pool.reserved, pool.allocated)
     storage = torch._C._construct_storage_from_data_pointer(allocation.start, device, nbytes)
     weakref.finalize(storage, _dead.append, allocation).atexit = False
     return storage
@@ -72,7 +72,7 @@ def new_storage(cls: type, *args: Any, **kwargs: Any) -> torch.UntypedStorage:
     """`UntypedStorage.__new__`. torch's own would call a C++ allocator that this device lacks, and crash."""
     device = kwargs.get("device")
     if device is not None and torch.device(device).type == "sim":
-        return allocate(args[0] if args else 0)
+        return allocate(args[0] if args else 0, streams.index_of(device))
     return torch._C.StorageBase.__new__(cls, *args, **kwargs)
 
 
@@ -81,7 +81,7 @@ def collect() -> None:
     while _dead:
         allocation = _dead.popleft()
         del _live[allocation.start], _starts[bisect.bisect_left(_starts, allocation.start)]
-        ledger.allocated -= allocation.counted
+        ledger.memory_of(allocation.index).allocated -= allocation.counted
         allocation.bytes.fill(POISON)
         _poisoned.append(allocation)
         for other, touches in allocation.history.items():

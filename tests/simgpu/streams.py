@@ -11,6 +11,8 @@ import itertools
 import threading
 from collections import Counter
 
+import torch
+
 from simgpu import pinned
 from simgpu.ledger import ledger
 
@@ -31,10 +33,15 @@ def _merge(clock: Clock, other: Clock) -> None:
             clock[stream] = tick
 
 
+def index_of(device: object) -> int:
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    return local.index if index is None else index
+
+
 class Stream:
     def __init__(self, device: object = None, priority: int = 0) -> None:
         assert not ledger.apple, "MPS has one stream"
-        self.id = next(_ids)
+        self.id, self.index = next(_ids), index_of(device)
         self.clock: Clock = Counter()
 
     def catch_up(self) -> Clock:
@@ -83,14 +90,18 @@ class Event:
             return done
 
 
-default = Stream()
+defaults = Stream(0), Stream(1)
 
 
 class _Local(threading.local):
     def __init__(self) -> None:
-        self.stream = default
+        self.index, self.streams = 0, list(defaults)
         self.seen: Clock = Counter()
         self.error: str | None = None  # CUDA keeps its last error for each thread.
+
+    @property
+    def stream(self) -> Stream:
+        return self.streams[self.index]
 
 
 local = _Local()

@@ -35,11 +35,28 @@ def point(
     return tensor
 
 
-def empty(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def empty(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype, index: int) -> torch.Tensor:
     if ledger.apple:
         apple.check_dtype(dtype)
-    storage = memory.allocate(extent(size, stride) * dtype.itemsize)
-    return point(torch._C._acc.create_empty_tensor((0,), dtype), storage, 0, size, stride)
+    storage = memory.allocate(extent(size, stride) * dtype.itemsize, index)
+    return point(_blank(dtype, index), storage, 0, size, stride)
+
+
+class _Shell(torch.Tensor):
+    __torch_dispatch__ = classmethod(lambda *args: NotImplemented)
+
+
+def _blank(dtype: torch.dtype, index: int) -> torch.Tensor:
+    """torch makes tensors only for the first device of a Python backend, but wrappers for any."""
+    if not index:
+        return torch._C._acc.create_empty_tensor((0,), dtype)
+    shell = torch.Tensor._make_wrapper_subclass(_Shell, (0,), dtype=dtype, device=torch.device("sim", index))
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        return torch.ops.aten.alias.default(shell)
 
 
 def resize(tensor: torch.Tensor, size: Sequence[int], stride: Sequence[int]) -> torch.Tensor:
@@ -47,7 +64,7 @@ def resize(tensor: torch.Tensor, size: Sequence[int], stride: Sequence[int]) -> 
     storage, offset = tensor.untyped_storage(), tensor.storage_offset()
     needed = (offset + extent(size, stride)) * tensor.itemsize
     if needed > storage.nbytes():
-        old, storage = storage, memory.allocate(needed)
+        old, storage = storage, memory.allocate(needed, tensor.device.index)
         _host_storage(storage)[: old.nbytes()].copy_(_host_storage(old))
     return point(tensor, storage, offset, size, stride)
 

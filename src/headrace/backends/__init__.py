@@ -31,24 +31,26 @@ redirects: list[torch.device] = []
 """What stands in for CUDA in each `redirect_cuda` that is open, the innermost last."""
 
 
-def resolve_device(value: str | int | torch.device) -> torch.device:
+def resolve_device(value: str | int | torch.device, option: str = "device") -> torch.device:
     """The device that `value` names, as tensors on it report it."""
     if value == "auto":
         value = "cuda" if redirects or torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
     try:
         device = torch.device("cuda", value) if isinstance(value, int) else torch.device(value)
     except (RuntimeError, TypeError):
-        raise OptionError(f"device={value!r} is not a device. Use 'auto', 'cpu', 'mps', 'cuda' or 'cuda:1'.") from None
+        raise OptionError(
+            f"{option}={value!r} is not a device. Use 'auto', 'cpu', 'mps', 'cuda' or 'cuda:1'."
+        ) from None
     if device.type == "cuda" and redirects:
         return redirects[-1]
     if device.type not in BACKENDS:
-        raise OptionError(f"device={value!r} is not supported. Use one of: {', '.join(BACKENDS)}.")
+        raise OptionError(f"{option}={value!r} is not supported. Use one of: {', '.join(BACKENDS)}.")
     if device.type == "cpu":
         return torch.device("cpu")
     api = torch.get_device_module(device)
     count = api.device_count() if api.is_available() else 0
     if (device.index or 0) >= count:
-        raise OptionError(f"device={value!r} does not exist: PyTorch sees {count} such devices. Try device='cpu'.")
+        raise OptionError(f"{option}={value!r} does not exist: PyTorch sees {count} such devices.")
     if device.index is None:
         return torch.device(device.type, api.current_device() if count > 1 else 0)  # MPS has no current device.
     return device

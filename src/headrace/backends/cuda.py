@@ -27,7 +27,7 @@ class CudaBackend:
     has_fp8 = True
 
     def __init__(self, device: torch.device, pin: bool) -> None:
-        self.device = device
+        self.device, self._index = device, device.index  # torch takes several microseconds longer over a device.
         self._api: Any = torch.get_device_module(device)
         self._copies = self._api.Stream(device)
         self._computation = self._api.current_stream(device)
@@ -73,7 +73,7 @@ class CudaBackend:
             del _pinned[address]
 
     def copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], after: Sequence[Event]) -> Event:
-        with self._api.device(self.device), self._api.stream(self._copies):
+        with self._api.device(self._index), self._api.stream(self._copies):
             for event in after:
                 self._copies.wait_event(event)
             for destination, source in pairs:
@@ -85,7 +85,7 @@ class CudaBackend:
 
     def _current(self) -> Any:
         """The caller's stream. One that takes over from another comes after it, so that a mark covers both."""
-        stream = self._api.current_stream(self.device)
+        stream = self._api.current_stream(self._index)
         if stream != self._computation:
             stream.wait_stream(self._computation)
             self._computation = stream
@@ -100,7 +100,7 @@ class CudaBackend:
         if not copying and self.is_capturing():
             return None
         event = self._api.Event(enable_timing=True)
-        event.record(self._copies if copying else self._api.current_stream(self.device))
+        event.record(self._copies if copying else self._api.current_stream(self._index))
         return event
 
     def wait_for(self, event: Event | None) -> None:

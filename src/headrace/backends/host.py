@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,6 +40,24 @@ def memory(root: Path = Path("/")) -> tuple[int, int]:
     for limit, used in _cgroup_limits(root):
         free, total = min(free, max(limit - used, 0)), min(total, limit)
     return free, total
+
+
+def local_ranks() -> int:
+    """How many processes of this job share the host, as torchrun tells."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+def held_by_other_ranks(own: int) -> int:
+    """The RAM that their weights take, given that ours take `own`, and that ranks are otherwise alike."""
+
+    def private(process: psutil.Process) -> int:
+        with contextlib.suppress(psutil.Error):
+            return (info := process.memory_info()).rss - getattr(info, "shared", 0)
+        return 0
+
+    parent, besides = (this := psutil.Process()).parent(), private(this) - own
+    others = [each for each in (parent.children() if parent else []) if each != this]
+    return sum(sorted(max(private(each) - besides, 0) for each in others)[1 - local_ranks() :])
 
 
 # Mount point, limit, usage, and the lines of memory.stat that count page cache, which gives way when asked.

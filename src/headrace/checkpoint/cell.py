@@ -34,7 +34,7 @@ def nobody() -> None:
 
 
 class Cell:
-    """Its bytes are in at least one of three places: `source` (files), `host` (RAM beside a GPU), `data` (device)."""
+    """Its bytes are in at least one of three places: `source` (files), `host` (RAM or a spare GPU), `data` (device)."""
 
     def __init__(self, source: Source | None, nbytes: int, device: torch.device, spill: Spill) -> None:
         self.source, self.nbytes, self.device, self.spill = source, nbytes, device, spill
@@ -182,7 +182,7 @@ class Cell:
         if keeper and (data := keeper.in_use()) is not None:
             return data
         self.verify()
-        if self.host is not None:
+        if self.host is not None and self.host.device == CPU:
             return self.host
         source = self.snapshot(may_spill=True)
         if source is None or not self.nbytes:

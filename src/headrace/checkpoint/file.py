@@ -25,6 +25,10 @@ class File:
         self._stamp = self._current_stamp()
         self.size = self._stamp[0]
 
+    @property
+    def has_name(self) -> bool:
+        return os.fstat(self.fd).st_nlink > 0
+
     def _own(self, fd: int) -> int:
         weakref.finalize(self, os.close, fd).atexit = False  # At exit a reader thread may still be using it.
         return fd

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from headrace.checkpoint.file import Range
+from headrace.checkpoint.file import File, Range
 from headrace.checkpoint.layout import CPU, LINE, Layout, as_memory, empty_bytes
 from headrace.errors import CheckpointError
 
@@ -57,6 +57,9 @@ class Source:
     def leaves(self) -> Iterator["Stored"]:
         for source in self.inputs:
             yield from source.leaves()
+
+    def files(self) -> Iterator[File]:
+        return (piece.file for leaf in self.leaves() for piece in leaf.ranges)
 
     def parts(self) -> Iterator[tuple[int, "Source"]]:
         """The source in small pieces, each with its offset; or whole, if it cannot be cut."""

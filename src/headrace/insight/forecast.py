@@ -159,7 +159,7 @@ def forecast(
 
 def _more_memory(preview: Preview, main: str, plan: Plan) -> Iterator[tuple[str, Plan]]:
     """Larger budgets for each tier, as far as they change what moves."""
-    for tier, budget in plan.budgets.items():
+    for tier, budget in ((tier, budget) for tier, budget in plan.budgets.items() if tier is not Tier.VRAM2):
         moved, link = _moved(plan), "bus" if tier is Tier.VRAM else "disk"
         for size in (int(budget * factor) for factor in MORE_MEMORY):
             with suppress(BudgetError):

@@ -11,8 +11,14 @@ from headrace.planning.sizes import format_size
 
 class Tier(StrEnum):
     VRAM = "vram"
+    VRAM2 = "vram2"
+    """A second GPU, which only holds weights."""
     RAM = "ram"
     DISK = "disk"
+
+    @property
+    def option(self) -> str:
+        return "vram" if self is Tier.VRAM2 else self.value
 
 
 class Need(Enum):
@@ -89,8 +95,8 @@ class Plan:
     blocks: Sequence[BlockSize]
     tiers: Mapping[str, Tier]
     """The fastest tier that holds each weight, by name."""
-    in_ram: frozenset[str]
-    """The weights that RAM holds for a GPU."""
+    below: Mapping[str, Tier]
+    """The weights that RAM or a second GPU holds for the device. Some may be on the device as well."""
     budgets: Mapping[Tier, int]
     rings: Mapping[Tier, Rings]
     scratch: int
@@ -101,8 +107,12 @@ class Plan:
     def device_tier(self) -> Tier:
         return Tier.VRAM if Tier.VRAM in self.budgets else Tier.RAM
 
+    @property
+    def all_tiers(self) -> list[Tier]:
+        return [tier for tier in Tier if tier is not Tier.VRAM2 or tier in self.budgets]
+
     def bytes_by_tier(self, component: str | None = None) -> dict[Tier, int]:
-        totals = dict.fromkeys(Tier, 0)
+        totals = dict.fromkeys(self.all_tiers, 0)
         totals[self.device_tier] = sum(nbytes for name, nbytes in self.fixed.items() if component in (None, name))
         for block in self.blocks:
             if component in (None, block.component):
@@ -115,10 +125,10 @@ class Plan:
         if tier == self.device_tier:
             return self.bytes_by_tier()[tier] + self._buffers(tier)
         weights = (weight for block in self.blocks for weight in block.weights)
-        return sum(weight.nbytes for weight in weights if weight.name in self.in_ram) + self._buffers(tier)
+        return sum(weight.nbytes for weight in weights if self.below.get(weight.name) is tier) + self._buffers(tier)
 
     def _buffers(self, tier: Tier) -> int:
-        return sum(self.rings[tier]) + (self.scratch if tier == self.device_tier else 0)
+        return sum(self.rings.get(tier, ())) + (self.scratch if tier == self.device_tier else 0)
 
     @property
     def disk_bytes_per_pass(self) -> int:
@@ -129,7 +139,8 @@ class Plan:
     def bus_bytes_per_pass(self) -> int:
         if self.device_tier is Tier.RAM:
             return 0
-        return self.disk_bytes_per_pass + round(sum(share * weight.nbytes for share, weight in self._needed(Tier.RAM)))
+        held = self._needed(Tier.VRAM2) + self._needed(Tier.RAM)
+        return self.disk_bytes_per_pass + round(sum(share * weight.nbytes for share, weight in held))
 
     def _needed(self, tier: Tier) -> list[tuple[float, WeightSize]]:
         return [
@@ -141,7 +152,7 @@ class Plan:
         ]
 
     def __str__(self) -> str:
-        tiers = [*self.rings, Tier.DISK]
+        tiers = [tier for tier in self.all_tiers if tier in (*self.rings, *self.budgets, Tier.DISK)]
         rings = {tier: self._buffers(tier) for tier in self.rings}
         lines = [(name or "weights", self.bytes_by_tier(name)) for name in self.fixed]
         rows = [[f"on {self.device}", *(tier.value for tier in tiers)]]

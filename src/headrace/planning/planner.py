@@ -16,6 +16,8 @@ from headrace.planning.sizes import format_size
 
 GOLDEN = (5**0.5 - 1) / 2
 BLOCKS_AHEAD = 3
+BLOCKS_AHEAD_OF_A_GPU = 1, 2
+"""In the device's ring and in RAM's, where a disk feeds a GPU. It is so much the slower that only its bytes matter."""
 EXPERTS_AHEAD = 16
 SMALLEST_GOOD_RING = 64 << 20
 """Below this, a ring of small blocks does not keep a fast disk busy."""
@@ -43,36 +45,41 @@ class Planner:
     """The most ring that one operator was seen to need."""
     one_memory: bool = False
     """Whether the device's memory is RAM, and yet weights are copied to it. Each ring is then there twice."""
+    staged: bool = True
+    """Whether reads for a GPU pass through RAM."""
 
     def plan(self, device: str, budgets: Mapping[Tier, int], options: Mapping[Tier, str] | None = None) -> Plan:
         """`budgets` go from the fastest tier down. `options` names the option behind each, if it is not the tier."""
         top, budget = next(iter(budgets.items()))
         least = (replace(self, together=0) if self.together else self).least_on_device()
         _require((options or {}).get(top, top.value), budget, least)
-        resident, ring, scratch = self._fill_device(budget)
-        rings, in_ram = {top: ring}, set[str]()
+        resident, ring, scratch = self._fill_device(budget, self._waits_for_disk(budgets))
+        rings, below = {top: ring}, dict[str, Tier]()
         if self.one_memory:
             rings[Tier.RAM] = Rings(max(ring.ordered, SMALLEST_STAGING), ring.routed)
         elif top is Tier.VRAM:
-            _require("ram", budgets[Tier.RAM], self._least_in_ram(resident))
-            in_ram, rings[Tier.RAM] = self._fill_ram(resident, budgets[Tier.RAM])
-        tiers = {
-            each.name: top if each.name in resident else Tier.RAM if each.name in in_ram else Tier.DISK
-            for block in self.blocks
-            for each in block.weights
-        }
-        return Plan(device, self.blocks, tiers, frozenset(in_ram), dict(budgets), rings, scratch, dict(self.fixed))
+            second = self._fill_second(resident, budgets)
+            if budgets[Tier.RAM] < sum(self._least_staging(resident, second)):
+                _require("ram", budgets[Tier.RAM], self.least_in_ram(budgets))
+            in_ram, rings[Tier.RAM] = self._fill_ram(resident, second, budgets[Tier.RAM])
+            below = dict.fromkeys(second, Tier.VRAM2) | dict.fromkeys(in_ram, Tier.RAM)
+        names = (weight.name for block in self.blocks for weight in block.weights)
+        tiers = {name: top if name in resident else below.get(name, Tier.DISK) for name in names}
+        return Plan(device, self.blocks, tiers, below, dict(budgets), rings, scratch, dict(self.fixed))
 
     def least_on_device(self) -> int:
         return self._unavoidable + min(_bytes(held) + self._cost(flowing) for held, flowing in self._choices)
 
-    def least_in_ram(self, vram: int) -> int:
-        """The smallest budget for the RAM beside a GPU."""
-        return self._least_in_ram(self._fill_device(vram)[0])
+    def least_in_ram(self, budgets: Mapping[Tier, int]) -> int:
+        """The smallest budget for the RAM beside GPUs with these budgets."""
+        held = (self._fill_device(budgets[Tier.VRAM], from_disk)[0] for from_disk in (False, True))
+        return max(sum(self._least_staging(resident, self._fill_second(resident, budgets))) for resident in held)
 
-    def _least_in_ram(self, resident: set[str]) -> int:
-        least = _least_rings(_without(self.blocks, resident))
-        return max(least.ordered, SMALLEST_STAGING) + least.routed
+    def _waits_for_disk(self, budgets: Mapping[Tier, int]) -> bool:
+        """Whether so much of what a GPU is sent comes from disk that the bus has time to spare."""
+        total = _bytes([block for block in self.blocks if block.running and block.need is not Need.ROWS])
+        has_bus = Tier.VRAM in budgets and not self.one_memory
+        return has_bus and self.staged and 8 * (total - sum(budgets.values())) > max(total - budgets[Tier.VRAM], 0)
 
     @cached_property
     def takes_turns(self) -> bool:
@@ -125,14 +132,15 @@ class Planner:
     def _cost(self, flowing: Blocks) -> int:
         return sum(self._rings_for(flowing)) * (1 + self.one_memory) + self._scratch(flowing)
 
-    def _fill_device(self, budget: int) -> tuple[set[str], Rings, int]:
+    def _fill_device(self, budget: int, from_disk: bool) -> tuple[set[str], Rings, int]:
         """The resident weights, the rings, and the size of the scratch space."""
         room, copies = budget - self._unavoidable, 1 + self.one_memory
         running = self._choice(lambda block: block.running and not block.stream)
         choices = [*self._choices[:2], running, _outliers(self._free), self._choices[2]]
         first, flowing = next((each for each in choices if _bytes(each[0]) + self._cost(each[1]) <= room), choices[-1])
         scratch = self._scratch(flowing)
-        rings = _good_rings(flowing, self._rings_for(flowing), room, (room - _bytes(first) - scratch) // copies)
+        most, ahead = (room - _bytes(first) - scratch) // copies, BLOCKS_AHEAD_OF_A_GPU[0] if from_disk else None
+        rings = _good_rings(flowing, self._rings_for(flowing), room, most, ahead)
         names = {block.name for block in first}
         ranked = sorted(
             (block for block in self._free if not block.stream),
@@ -141,31 +149,46 @@ class Planner:
         resident = _take(ranked, room - sum(rings) * copies - scratch)
         return resident | _names(block for block in self.blocks if block.keep), rings, scratch
 
-    def _fill_ram(self, resident: set[str], room: int) -> tuple[set[str], Rings]:
-        """The weights that RAM holds for a GPU, and its rings for reads.
+    def _absent(self, resident: set[str]) -> Blocks:
+        """What may have to be brought in this turn. Once an expert is, any other can lose its place to it."""
+        streamed = _without(self.blocks, resident)
+        if not any(block.need is Need.ROUTED for block in streamed):
+            return streamed
+        routed = [block for block in self._free if block.need is Need.ROUTED]
+        return [block for block in streamed if block.need is not Need.ROUTED] + routed
 
-        Where components take turns, RAM also holds what is on the device now, so that it can leave without being
+    def _wanted_below(self, resident: set[str]) -> Blocks:
+        """What the tiers below a GPU should hold, the most wanted first.
+
+        Where components take turns, that includes what is on the device now, so that it can leave without being
         copied. The choice then does not depend on whose turn it is. The same goes for experts.
         """
-        streamed = _without(self.blocks, resident)
-        routed = [block for block in self._free if block.need is Need.ROUTED]
-        wanted = (
-            self._free if self.takes_turns else [each for each in streamed if each.need is not Need.ROUTED] + routed
-        )
-        if _bytes(wanted) + SMALLEST_STAGING <= room:  # The ring is only for loading.
-            return _names(wanted), Rings(min(room - _bytes(wanted), SMALLEST_GOOD_RING), 0)
-        least = _least_rings(streamed)
-        least = Rings(max(least.ordered, SMALLEST_STAGING), least.routed)
-        rings = _good_rings(wanted if self.takes_turns else streamed, least, room, room)
-        ranked = sorted(
-            wanted,
+        return sorted(
+            self._free if self.takes_turns else self._absent(resident),
             key=lambda block: (
                 block.need is Need.ROUTED and block.weights[0].name in resident,
                 *_worth(block),
                 -self._spread[block.name],
             ),
         )
-        return _take(ranked, room - sum(rings)), rings
+
+    def _fill_second(self, resident: set[str], budgets: Mapping[Tier, int]) -> set[str]:
+        return _take(self._wanted_below(resident), budgets[Tier.VRAM2]) if Tier.VRAM2 in budgets else set()
+
+    def _least_staging(self, resident: set[str], second: set[str]) -> Rings:
+        least = _least_rings(_without(self._absent(resident), second))
+        return Rings(max(least.ordered, SMALLEST_STAGING), least.routed) if self.staged else Rings()
+
+    def _fill_ram(self, resident: set[str], second: set[str], room: int) -> tuple[set[str], Rings]:
+        """The weights that RAM holds for a GPU, and its rings for reads."""
+        wanted = _without(self._wanted_below(resident), second)
+        if not self.staged:
+            rings = Rings()
+        elif _bytes(wanted) + SMALLEST_STAGING <= room:  # The ring is only for loading.
+            rings = Rings(min(room - _bytes(wanted), SMALLEST_GOOD_RING), 0)
+        else:
+            rings = _good_rings(wanted, self._least_staging(resident, second), room, room, BLOCKS_AHEAD_OF_A_GPU[1])
+        return _take(wanted, room - sum(rings)), rings
 
 
 def _require(option: str, budget: int, least: int) -> None:
@@ -236,13 +259,13 @@ def _least_rings(blocks: Blocks) -> Rings:
     return Rings(max(ordered, default=0), max(routed, default=0))
 
 
-def _good_rings(blocks: Blocks, least: Rings, room: int, most: int) -> Rings:
+def _good_rings(blocks: Blocks, least: Rings, room: int, most: int, ahead: int | None) -> Rings:
     """Rings that keep the link busy, as far as that takes no great share of `room`, and together at most `most`."""
     typical = _typical(blocks)
     everything = sum(block.in_ring for block in blocks if block.need is Need.ORDERED)
-    ideal = max(least.ordered + BLOCKS_AHEAD * typical, min(SMALLEST_GOOD_RING, room // 4))
-    # A deeper ring rides out uneven blocks, and is worth it where it adds little to what a pass reads.
-    ideal = max(ideal, min(least.ordered + 2 * BLOCKS_AHEAD * typical, (everything - room) // 16))
+    ideal = max(least.ordered + (ahead or BLOCKS_AHEAD) * typical, min(SMALLEST_GOOD_RING, room // 4))
+    if ahead is None:  # A deeper ring rides out uneven blocks, and is worth it where it adds little to a pass.
+        ideal = max(ideal, min(least.ordered + 2 * BLOCKS_AHEAD * typical, (everything - room) // 16))
     ordered = max(min(ideal, max(least.ordered + typical, room // 3), everything), least.ordered)
     routed = max(min(EXPERTS_AHEAD * least.routed, room // 8), least.routed)
     ordered = max(min(ordered, most - least.routed), 0)

@@ -3,7 +3,10 @@
 import weakref
 from collections.abc import Mapping
 
+import torch
+
 from headrace.backends import Backend, host
+from headrace.checkpoint.layout import CPU
 from headrace.planning.plan import Tier
 from headrace.planning.sizes import Size
 from headrace.runtime.options import Options
@@ -15,11 +18,20 @@ _all: "weakref.WeakSet[Budgets]" = weakref.WeakSet()
 
 
 class Budgets:
-    """Engines whose budget for a device is "auto" share what is free on it, in proportion to their weights."""
+    """Engines whose budget for a device is "auto" share what is free on it, in proportion to their weights.
 
-    def __init__(self, options: Options, backend: Backend, ledger: Ledger) -> None:
-        self._backend, self._ledger = backend, ledger
+    Before that, the ranks of a job on one host divide its RAM equally.
+    """
+
+    def __init__(self, options: Options, backend: Backend, second: Backend | None, ledger: Ledger) -> None:
+        self._backend, self._second, self._ledger = backend, second, ledger
         self.top = Tier.VRAM if backend.has_vram else Tier.RAM
+        self.devices = {self.top: backend.device}
+        """Of each tier that has a budget, from the fastest down."""
+        if second:
+            self.devices[Tier.VRAM2] = second.device
+        if not backend.shares_ram:
+            self.devices[Tier.RAM] = CPU
         self.weights = 0
         """The bytes of all the engine's weights."""
         self.activations = 0, True
@@ -30,8 +42,8 @@ class Budgets:
 
     def configure(self, options: Options) -> None:
         self._headroom = options.headroom
-        self.asked: dict[Tier, Size] = {self.top: options.vram, Tier.RAM: options.ram}
-        self.names = {tier: tier.value for tier in self.asked}
+        self.asked: dict[Tier, Size] = {tier: getattr(options, tier) for tier in self.devices}
+        self.names = {tier: tier.option for tier in self.asked}
         """The option that each budget comes from."""
         if self._backend.shares_ram:
             total = self._backend.memory()[1]
@@ -47,14 +59,18 @@ class Budgets:
     def leave(self) -> None:
         _all.discard(self)
 
-    def shares_with(self, other: "Budgets", tier: Tier) -> bool:
-        return tier in other.asked and (tier is Tier.RAM or other._backend.device == self._backend.device)
+    def tier_on(self, device: torch.device) -> Tier | None:
+        return next((tier for tier, each in self.devices.items() if each == device), None)
+
+    def shares_with(self, other: "Budgets") -> bool:
+        return any(map(other.tier_on, self.devices.values()))
 
     def gauge(self, tier: Tier) -> Gauge:
-        return self._ledger.vram if tier is Tier.VRAM else self._ledger.ram
+        return getattr(self._ledger, tier)
 
     def memory(self, tier: Tier) -> tuple[int, int]:
-        return self._backend.memory() if tier is self.top else host.memory()
+        backend = self._backend if tier is self.top else self._second if tier is Tier.VRAM2 else None
+        return backend.memory() if backend else host.memory()
 
     def ceiling(self, tier: Tier) -> int | None:
         """The budget that the user gave as a size."""
@@ -74,16 +90,19 @@ class Budgets:
         if not asked.word:
             headroom = self._headroom.of(total)  # Only one that the user asked for.
             return min(asked.of(total), pool - headroom - self._reserve(tier, pool // 20))
-        others = [each for each in _all if each is not self and self.shares_with(each, tier)]
-        others = [each for each in others if each.asked[tier].word == "auto" and not each.resting]
-        pool += sum(other.gauge(tier).held for other in others) - self._auto_headroom(tier, total)
+        tiers = {each: each.tier_on(self.devices[tier]) for each in _all if each is not self and not each.resting}
+        others = {each: its for each, its in tiers.items() if its and each.asked[its].word == "auto"}
+        pool += sum(other.gauge(its).held for other, its in others.items())
+        held, pool = pool - free, pool - self._auto_headroom(tier, total)
+        if tier is Tier.RAM and (ranks := host.local_ranks()) > 1:
+            pool = min(pool, (pool + host.held_by_other_ranks(held)) // ranks)
         pool -= self._reserve(tier, pool // 3 if tier is Tier.VRAM else pool // 10)
         return pool * max(self.weights, 1) // max(sum(each.weights for each in (self, *others)), 1)
 
     def _auto_headroom(self, tier: Tier, total: int) -> int:
         if not self._headroom.word:
             return self._headroom.of(total)
-        return total // 25 if tier is Tier.VRAM else min(total // 10, MOST_RAM_HEADROOM)
+        return min(total // 10, MOST_RAM_HEADROOM) if tier is Tier.RAM else total // 25
 
     def _reserve(self, tier: Tier, guess: int) -> int:
         if tier is not self.top:

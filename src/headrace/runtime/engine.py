@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from headrace.backends import backend_for
+from headrace.backends import Backend, backend_for
 from headrace.checkpoint.cell import Cell
 from headrace.checkpoint.spill import Spill
 from headrace.errors import BudgetError, HeadraceError
@@ -70,8 +70,15 @@ class Engine:
         self._limit = 0
 
     def _govern(self, device: torch.device) -> Governor:
-        store = Store(backend_for(device, self.options.pin_memory), self.ledger, self.options.reader)
+        store = self._store_on(backend_for(device, self.options.pin_memory))
         return Governor(store, self.options, partial(setattr, self.record, "plan"))
+
+    def _store_on(self, backend: Backend) -> Store:
+        """A model that has been moved to the offload device, or off the GPUs, does without that tier."""
+        second = self.options.offload_device
+        if second is None or second == backend.device or second.type != backend.device.type:
+            return Store(backend, None, self.ledger, self.options.reader)
+        return Store(backend, backend_for(second, pin=False), self.ledger, self.options.reader)
 
     @property
     def roots(self) -> dict[str, nn.Module]:
@@ -139,6 +146,7 @@ class Engine:
             self.governor.leave()
             store.lock, store.threads = self.store.lock, self.threads
             self.governor, self.store = governor, store
+        self.ledger.offload_device = governor.budgets.devices.get(Tier.VRAM2)
         governor.budgets.join()
         self._ask_neighbours()
         proposal.inventory.commit()
@@ -219,7 +227,7 @@ class Engine:
         """The other engines that use some of the same memory."""
         budgets = self.governor.budgets
         others = [each for each in all_engines() if each is not self and not each.closed]
-        return [each for each in others if any(budgets.shares_with(each.governor.budgets, tier) for tier in Tier)]
+        return [each for each in others if budgets.shares_with(each.governor.budgets)]
 
     def _ask_neighbours(self) -> None:
         """Have other engines give up what is no longer their share, before this one takes its own."""

@@ -7,6 +7,9 @@ expert once, changes nothing.
 
 from collections.abc import Sequence
 
+import torch
+
+from headrace.checkpoint.layout import CPU
 from headrace.runtime.blocks import Block
 
 HALF_LIFE = 16
@@ -17,14 +20,23 @@ MARGIN = 1.2
 
 
 class _Tier:
-    def __init__(self, flag: str, experts: Sequence[Block]) -> None:
-        self._flag = flag
+    def __init__(self, below: torch.device | None, experts: Sequence[Block]) -> None:
+        """`below` is None for the device itself."""
+        self._below = below
         self._members = {block for block in experts if self.has(block)}
         self._spare = 0
         self._weakest: list[Block] | None = None
 
     def has(self, block: Block) -> bool:
-        return all(getattr(weight, self._flag) for weight in block.weights)
+        return all(weight.below == self._below if self._below else weight.on_device for weight in block.weights)
+
+    def _place(self, block: Block, held: bool) -> None:
+        (self._members.add if held else self._members.discard)(block)
+        for weight in block.weights:
+            if not self._below:
+                weight.on_device = held
+            elif held or weight.below == self._below:
+                weight.below = self._below if held else None
 
     def begin_pass(self) -> None:
         self._weakest = None
@@ -35,7 +47,8 @@ class _Tier:
             self._weakest = sorted(
                 self._members, key=lambda member: (self._standing(member), member.index), reverse=True
             )
-        weakest, beaten, room, size = self._weakest, list[Block](), self._spare, _size(block)
+        weakest, beaten, room = self._weakest, list[Block](), self._spare
+        size = 0 if block in self._members else _size(block)  # It kept its place while it was in a faster tier.
         while (
             room < size
             and weakest
@@ -49,14 +62,12 @@ class _Tier:
             return []
         self._spare = room - size
         for each in (*beaten, block):
-            (self._members.add if each is block else self._members.discard)(each)
-            for weight in each.weights:
-                setattr(weight, self._flag, each is block)
+            self._place(each, held=each is block)
         return beaten
 
     def _standing(self, member: Block) -> float:
-        is_spare_copy = self._flag == "in_ram" and all(weight.on_device for weight in member.weights)
-        return 0.0 if is_spare_copy else member.score
+        is_spare_copy = self._below and all(weight.on_device for weight in member.weights)
+        return 0.0 if is_spare_copy or not self.has(member) else member.score
 
 
 class ExpertCache:
@@ -67,7 +78,8 @@ class ExpertCache:
         self._now, self._step = 0, 1.0
         for block in self._experts:
             block.score, block.counted = min(block.weights[0].uses, 1) / (1 - 1 / GROWTH), -1
-        self._tiers = [_Tier("on_device", self._experts), _Tier("in_ram", self._experts)]
+        lower = {weight.below for block in self._experts for weight in block.weights if weight.below}
+        self._tiers = [_Tier(below, self._experts) for below in (None, *sorted(lower, key=lambda each: each == CPU))]
 
     def begin_pass(self) -> None:
         # Rather than shrink every score at each pass, later uses count for more.

@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from headrace.errors import BudgetError
 from headrace.planning.plan import Need, Plan, Tier
 from headrace.planning.planner import Planner
@@ -23,6 +21,10 @@ log = logging.getLogger("headrace")
 
 LOOKING_SHARE = 0.01
 """The share of the time that may go into asking how much memory is free."""
+CALM_PASSES = 3
+"""After so many with the same plan and size of input, the allocator has what it needs."""
+SLOW_PASS = 1.0
+"""In seconds. Preparing for a failure costs such a pass little, so it is always done."""
 
 
 class Governor:
@@ -30,12 +32,13 @@ class Governor:
 
     def __init__(self, store: Store, options: Options, publish: Callable[[Plan], None]) -> None:
         self.store, self._publish, self.on_pressure = store, publish, options.on_pressure
-        self.budgets = Budgets(options, store.backend, store.ledger)
+        self.budgets = Budgets(options, store.backend, store.residence.second, store.ledger)
         self.activations = Activations(store.backend, self.budgets.gauge(self.budgets.top))
         self.plan: Plan
         self.paused = False
         """Whether memory was released, so that the next pass must bring it back."""
-        self._is_tight = True
+        self._is_tight = self._is_slow = True
+        self._calm, self._last_pass = 0, 0.0
         self._turns, self._takes_turns = Turns(), False
         self._taking_turns: set[str] = set()
         self._room: dict[Tier, int] = {}
@@ -47,7 +50,7 @@ class Governor:
     @property
     def is_watchful(self) -> bool:
         """Whether running out of memory in this pass is likely enough to prepare for."""
-        return self._is_tight or self.activations.is_new
+        return self.activations.is_new or (self._is_tight and (self._calm < CALM_PASSES or self._is_slow))
 
     # Plans
 
@@ -65,13 +68,16 @@ class Governor:
         sizes = [
             each.measure(alone or each.component in turns.running, turns.weight(each.component)) for each in blocks
         ]
-        planner = Planner(sizes, fixed, self.store.together, backend.shares_ram)
-        chosen: dict[Tier, int] = {}
-        for tier in room:
-            least = planner.least_on_device() if tier is budgets.top else planner.least_in_ram(chosen[budgets.top])
-            ceiling = budgets.ceiling(tier)
-            chosen[tier] = max(room[tier], least if ceiling is None else min(least, ceiling))
-        return planner.plan(str(backend.device), chosen, budgets.names)
+        planner = Planner(sizes, fixed, self.store.together, backend.shares_ram, self.store.residence.staged)
+        chosen = dict(room)
+        while True:
+            try:
+                return planner.plan(str(backend.device), chosen, budgets.names)
+            except BudgetError as error:  # Only a size that the user gave is a reason to refuse the least that works.
+                tier = budgets.top if error.option == budgets.names[budgets.top] else Tier.RAM
+                if (ceiling := budgets.ceiling(tier)) is not None and ceiling < error.minimum:
+                    raise
+                chosen[tier] = error.minimum
 
     def apply(self, plan: Plan, room: Mapping[Tier, int]) -> None:
         """Carry out a plan. If the memory turns out not to be there, shed and try a smaller one."""
@@ -88,17 +94,18 @@ class Governor:
         store, top = self.store, self.budgets.top
         stale, store.stale = store.stale, True  # Until all is done, so that after an interruption a call starts over.
         self.plan, self._room, self._fixed, self.paused = plan, dict(room), None, False
-        self.budgets.resting = False
+        self.budgets.resting, self._calm = False, 0
         self._in_use = {tier: plan.bytes_in_use(tier) for tier in plan.budgets}
         self._taking_turns = {block.component for block in plan.blocks if not block.keep}
         self._takes_turns = len(self._taking_turns) > 1
         self._publish(plan)
-        ring, staging = plan.rings[top].ordered, plan.rings[Tier.RAM].ordered
+        ring = plan.rings[top].ordered
+        staging = plan.rings[Tier.RAM].ordered if store.residence.staged else ring
         flows = {
             each.name
             for each in plan.blocks
             if each.need is Need.ORDERED
-            and each.in_ring <= (ring if all(one.name in plan.in_ram for one in each.weights) else min(ring, staging))
+            and each.in_ring <= (ring if all(one.name in plan.below for one in each.weights) else min(ring, staging))
         }
 
         def at_once(block: Block) -> bool:
@@ -132,6 +139,9 @@ class Governor:
         if component not in self._taking_turns:
             return self.paused
         self.activations.begin_pass(component, arguments)
+        now = time.perf_counter()
+        self._is_slow, self._last_pass = now - self._last_pass > SLOW_PASS, now
+        self._calm = 0 if self.activations.is_new else self._calm + 1
         turned = self._takes_turns and self._turns.begin_pass(component)
         expected = self.activations.expected(self._turns.running) if self.activations.measurable else (0, True)
         if expected != self.budgets.activations or self.activations.is_new:
@@ -156,7 +166,7 @@ class Governor:
         self._is_tight = free < max(2 * self.budgets.activations[0], self._in_use[top] // 8)
         if (short := self._shortfall(room)) and self.on_pressure:
             for tier, nbytes in short.items():
-                self.on_pressure(self.store.backend.device if tier is top else torch.device("cpu"), nbytes)
+                self.on_pressure(self.budgets.devices[tier], nbytes)
             short = self._shortfall(room := self.room())
         if short:  # A little more than is needed, so that a growing cache does not call for a plan at every pass.
             return {tier: size - (size // 32 if tier in short else 0) for tier, size in room.items()}

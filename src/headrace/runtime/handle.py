@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -71,8 +70,7 @@ class Handle:
 
     def resize(self, ram: Any = None, vram: Any = None) -> None:
         """Set new budgets. If one is too small, raises `BudgetError` and changes nothing."""
-        sizes = {name: parse_size(name, value) for name, value in (("ram", ram), ("vram", vram)) if value is not None}
-        self._engine.configure(replace(self._engine.options, **sizes))  # type: ignore[arg-type]
+        self._engine.configure(self._engine.options.with_budgets(ram, vram))
 
     def release(self, nbytes: Any = None, *, tier: str | None = None, module: Any = None) -> int:
         """Free that much, or everything, of "vram", "ram" or both, of one module or all. Returns the bytes freed.
@@ -84,7 +82,7 @@ class Handle:
             raise OptionError(f"tier={tier!r} is not one of 'vram', 'ram' or None.")
         with engine.turn, engine.working():
             budgets = engine.governor.budgets
-            tiers = [each for each in budgets.asked if tier in (None, each) or engine.store.backend.shares_ram]
+            tiers = [each for each in budgets.asked if tier in (None, each.option) or engine.store.backend.shares_ram]
             size = None if nbytes is None else parse_size("nbytes", nbytes, words=())
             weights = engine.store.weights
             weights = [each for each in weights if not any(slot.module_id in self._holding for slot in each.slots)]

@@ -12,8 +12,11 @@ from torch import nn
 from headrace.backends import resolve_device
 from headrace.errors import OptionError
 from headrace.planning.sizes import Size, parse_size
+from headrace.transfer import gds
 
 Pattern = str | type[nn.Module] | nn.Module
+
+AUTO = Size(word="auto")
 
 _DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
 _DTYPE_NAMES |= dict.fromkeys(("fp8", "float8", "e4m3", "e4m3fn", "fp8_e4m3", "fp8_e4m3fn"), "float8_e4m3fn")
@@ -29,6 +32,9 @@ class Options:
     device: torch.device
     ram: Size
     vram: Size
+    offload_device: torch.device | None
+    vram2: Size
+    """The budget of the offload device, which users give as part of `vram`."""
     headroom: Size
     dtype: Mapping[str, torch.dtype | None]
     """By component or module name, with "default". None means the checkpoint's."""
@@ -56,10 +62,13 @@ class Options:
                 raise OptionError(f"{name}={given[name]!r} is not {what}.")
             return value(name, default)
 
+        device = resolve_device(value("device", "auto"))
         options = cls(
-            device=resolve_device(value("device", "auto")),
+            device=device,
             ram=parse_size("ram", value("ram", "auto")),
-            vram=parse_size("vram", value("vram", "auto")),
+            vram=AUTO,
+            offload_device=_offload_device(value("offload_device"), device),
+            vram2=AUTO,
             headroom=parse_size("headroom", value("headroom", "auto"), words=("auto",)),
             dtype=_dtypes("dtype", value("dtype", {})),
             storage_dtype=_dtypes("storage_dtype", value("storage_dtype", {})),
@@ -69,16 +78,30 @@ class Options:
             blocks_to_swap=checked("blocks_to_swap", int, "a number of blocks"),
             swap_io_components=checked("swap_io_components", bool, "True or False", False),
             pin_memory=bool(_choice("pin_memory", value("pin_memory", "auto"), ("auto", True, False))),
-            reader=_choice("reader", value("reader", "auto"), ("auto", "direct", "buffered")),
+            reader=_choice("reader", value("reader", "auto"), ("auto", "direct", "buffered", "gds")),
             spill_dir=checked("spill_dir", str | os.PathLike, "a folder"),
             on_pressure=checked("on_pressure", Callable, "a function of the device and the bytes needed"),
-        )
+        ).with_budgets(vram=value("vram"))
         if isinstance(options.blocks_to_swap, bool) or (options.blocks_to_swap or 0) < 0:
             raise OptionError(f"blocks_to_swap={options.blocks_to_swap} is not a number of blocks. Give 0 or more.")
         for pattern in options.keep:
             if pattern in options.stream:
                 raise OptionError(f"{pattern!r} is in both keep and stream. Take it out of one.")
+        if options.reader == "gds":
+            gds.require(device)
         return options
+
+    def with_budgets(self, ram: Any = None, vram: Any = None) -> "Options":
+        """None leaves a budget as it is, and so does a `vram` by device that does not name its GPU."""
+        sizes: dict[str, Any] = {} if ram is None else {"ram": parse_size("ram", ram)}
+        for gpu, size in _by_gpu(vram, self.device).items():
+            if gpu not in (self.device, self.offload_device):
+                raise OptionError(
+                    f"vram has a budget for {gpu}, but the model computes on {self.device}. "
+                    f"Pass offload_device='{gpu}' to hold weights there."
+                )
+            sizes["vram" if gpu == self.device else "vram2"] = parse_size("vram", size)
+        return replace(self, **sizes)
 
     def for_copy(self, device: torch.device) -> "Options":
         """The options for a copy of the model, which has its dtypes already, and none of its module objects."""
@@ -89,13 +112,38 @@ class Options:
         return replace(self, device=device, dtype={}, storage_dtype={}, keep=keep, stream=stream, blocks=blocks)
 
 
-NAMES = frozenset(field.name for field in fields(Options))
+NAMES = frozenset(field.name for field in fields(Options)) - {"vram2"}
 
 
 def refuse_unknown(name: str, known: Iterable[str]) -> NoReturn:
     close = difflib.get_close_matches(name, known, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"headrace's options are: {', '.join(sorted(NAMES))}."
     raise OptionError(f"Unknown option {name!r}. {hint}")
+
+
+def _gpu(value: Any, like: torch.device) -> Any:
+    """A bare number is a GPU of the kind that computes."""
+    is_number = str(value).strip().isdecimal()
+    return f"{'cuda' if like.type == 'cpu' else like.type}:{int(value)}" if is_number else value
+
+
+def _offload_device(value: Any, device: torch.device) -> torch.device | None:
+    if value is None:
+        return None
+    if str(value) in ("auto", "cpu", "disk", "meta"):
+        raise OptionError(f"offload_device={value!r} is not a second GPU. Leave it out: RAM and disk are always used.")
+    second = resolve_device(_gpu(value, device), "offload_device")
+    if second == device or second.type != device.type:
+        raise OptionError(f"offload_device={value!r} must be a second GPU beside {device}, where the model computes.")
+    return second
+
+
+def _by_gpu(vram: Any, device: torch.device) -> dict[torch.device, Any]:
+    if isinstance(vram, str) and "=" in vram:  # As it is typed in a terminal: "0=8GB,1=20GB".
+        vram = dict(each.strip().partition("=")[::2] for each in vram.split(","))
+    if not isinstance(vram, Mapping):
+        return {} if vram is None else {device: vram}
+    return {resolve_device(_gpu(key, device), "vram's key"): size for key, size in vram.items()}
 
 
 def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:

@@ -15,7 +15,6 @@ from headrace.runtime.engine import Engine
 from headrace.runtime.governor import Governor
 from headrace.runtime.options import Options
 from headrace.runtime.selection import Roots
-from headrace.runtime.store import Store
 
 
 class AbsentGpu(CpuBackend):
@@ -59,15 +58,14 @@ class Preview(Engine):
             self._proposal = self.propose(values)
 
     def _govern(self, device: torch.device) -> Governor:
-        store = Store(self.backend, self.ledger, self.options.reader)
-        self._governor = _Governor(store, self.options, partial(setattr, self.record, "plan"))
+        self._governor = _Governor(self._store_on(self.backend), self.options, partial(setattr, self.record, "plan"))
         self._governor.expert_shares = self._expert_shares
         return self._governor
 
     @property
     def files(self) -> list[File]:
         sources = (weight.cell.source for weight in self._proposal.inventory.weights)
-        return list({part.file for source in sources if source for leaf in source.leaves() for part in leaf.ranges})
+        return list({file for source in sources if source for file in source.files()})
 
     def plan_for(self, component: str, budgets: Mapping[Tier, int] | None = None) -> Plan:
         """The plan while it is this component's turn, with these budgets in place of the options'."""

@@ -30,9 +30,9 @@ def release(
             break
         if top in tiers:
             weight.on_device = False
-        if top is not Tier.RAM:
-            # Leaving only the device, a weight waits in RAM if there is room, so that resuming is quick.
-            weight.in_ram = Tier.RAM not in tiers and (weight.in_ram or residence.has_room(CPU, weight.cell.nbytes))
+        if weight.below is None or governor.budgets.tier_on(weight.below) in tiers:
+            # Leaving only the GPUs, a weight waits in RAM if there is room, so that resuming is quick.
+            weight.below = CPU if Tier.RAM not in tiers and residence.has_room(CPU, weight.cell.nbytes) else None
         residence.put_away([weight])
     if rings and (nbytes is None or freed() < nbytes):
         if top in tiers:

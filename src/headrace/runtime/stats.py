@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
+
 from headrace.planning.plan import Need, Plan, Tier
 from headrace.planning.sizes import format_size
 from headrace.runtime.weights import Weight
@@ -35,7 +37,7 @@ class Stats:
     bytes_read: int
     """From files, read-ahead included."""
     bytes_to_device: int
-    """From RAM to a GPU."""
+    """To a GPU."""
     bytes_spilled: int
     """Written to the spill file."""
     stall_seconds: float
@@ -47,8 +49,11 @@ class Stats:
     """With `ram_bytes`: held now for weights, rings included."""
     peak_ram_bytes: int
     peak_vram_bytes: int
+    vram2_bytes: int
+    peak_vram2_bytes: int
+    """Of the offload device."""
     bytes_by_module: dict[str, dict[str, int]]
-    """For each block, the bytes whose fastest copy is now in "vram", "ram" or on "disk"."""
+    """For each block, the bytes whose fastest copy is now in "vram", "vram2" if there is one, "ram" or on "disk"."""
     bytes_loaded: int
     """Of the blocks' weights, those that are resident on the device."""
     bytes_deferred: int
@@ -67,9 +72,9 @@ def collect(record: "Record", engine: "Engine | None") -> Stats:
         if block.name not in tables:
             plain += sum(weight.value_cell.nbytes for weight in block.weights)
         if not block.split:
-            tiers = by_module.setdefault(tables.get(block.name, block.name), {tier.value: 0 for tier in Tier})
+            tiers = by_module.setdefault(tables.get(block.name, block.name), {tier.value: 0 for tier in plan.all_tiers})
             for weight in block.weights:
-                tiers[_tier_now(weight)] += weight.cell.nbytes
+                tiers[_tier_now(weight, ledger.offload_device)] += weight.cell.nbytes
     totals = sum(map(Counter, by_module.values()), Counter[str]())
 
     ledger.journal.settle()
@@ -92,6 +97,8 @@ def collect(record: "Record", engine: "Engine | None") -> Stats:
         vram_bytes=ledger.vram.held,
         peak_ram_bytes=ledger.ram.peak,
         peak_vram_bytes=ledger.vram.peak,
+        vram2_bytes=ledger.vram2.held,
+        peak_vram2_bytes=ledger.vram2.peak,
         bytes_by_module=by_module,
         bytes_loaded=totals[plan.device_tier],
         bytes_deferred=totals.total() - totals[plan.device_tier],
@@ -108,11 +115,11 @@ def tables_of(plan: Plan) -> dict[str, str]:
     return {name: table for name, table, _, row in parts if row.isdigit()}
 
 
-def _tier_now(weight: Weight) -> Tier:
+def _tier_now(weight: Weight, offload_device: torch.device | None) -> Tier:
     cell = weight.cell
     if cell.resident:
         return Tier.RAM if cell.device.type == "cpu" else Tier.VRAM
-    return Tier.DISK if cell.host is None else Tier.RAM
+    return Tier.DISK if cell.host is None else Tier.VRAM2 if cell.host.device == offload_device else Tier.RAM
 
 
 @never_compiled

@@ -25,13 +25,12 @@ from headrace.transfer.ledger import Ledger
 
 
 class Store:
-    def __init__(self, backend: Backend, ledger: Ledger, reader: str) -> None:
+    def __init__(self, backend: Backend, second: Backend | None, ledger: Ledger, reader: str) -> None:
         self.backend, self.ledger = backend, ledger
-        self.residence = Residence(backend, ledger, reader)
+        self.residence = Residence(backend, second, ledger, reader)
         self.lock = threading.RLock()
         self.threads: set[int] = set()
         """The threads that are inside a call of the model."""
-        self.blocks: list[Block] = []
         self.experts = ExpertCache([])
         self.streaming = False
         self.stale = False
@@ -46,6 +45,10 @@ class Store:
         self._current: Block | None = None
         self._last = self._chain = 0
         self._loans: deque[torch.Tensor] = deque(maxlen=4)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return self.residence.blocks
 
     @property
     def weights(self) -> list[Weight]:
@@ -75,7 +78,7 @@ class Store:
                 weight.attach(self)
         self.residence.ordered.cancel()
         self.residence.routed.cancel()
-        self.blocks = self.residence.blocks = blocks
+        self.residence.blocks = blocks
         self.residence.visitors = dict.fromkeys(self.weights)
         self._order, self._current = Order([block.index for block in blocks if _is_foreseen(block)]), None
 
@@ -178,7 +181,7 @@ class Store:
             block.streams = not all(weight.cell.resident for weight in block.weights)
             block.cargo = None
         elif not (block.cargo and block.cargo.is_for(origins)):
-            block.cargo = Cargo(origins, self.backend.has_vram, block.name)
+            block.cargo = Cargo(origins, self.residence.ordered.route, block.name)
         return block.cargo
 
     def _unload(self, block: Block, cargo: Cargo, span: torch.Tensor) -> None:

@@ -49,8 +49,9 @@ def survey(
         if before := earlier.get(weight.name):
             weight.rank, weight.uses = before.rank, before.uses
         for data in (weight.cell.data, weight.cell.host):
-            if data is not None and not store.ledger.counts(data):
-                uncounted[Tier.RAM if data.device.type == "cpu" else Tier.VRAM] += data.numel()
+            if data is not None and not store.ledger.counts(data) and (tier := budgets.tier_on(data.device)):
+                uncounted[tier] += data.numel()
+    store.residence.check_readable(weights)
     fixed = {name: inventory.fixed[name] for name in roots}
     budgets.weights = sum(weight.cell.nbytes for weight in weights) + sum(fixed.values())
     room, tree = governor.room(uncounted), Tree(roots, weights)

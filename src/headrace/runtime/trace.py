@@ -33,7 +33,7 @@ class Trace:
         self.spans: deque[Span] = deque(maxlen=MOST_SPANS)
         self.levels: deque[Level] = deque(maxlen=MOST_SPANS // 10)
         self.start = self.end = time.perf_counter()
-        self._held = -1, -1
+        self._held = -1, -1, -1
         self.look()
 
     def add(self, span: Span) -> None:
@@ -45,9 +45,9 @@ class Trace:
     def look(self) -> None:
         """Note the time, and the memory if that has changed."""
         ledger, plan, self.end = self._record.ledger, self._record.plan, time.perf_counter()
-        if (held := (ledger.ram.held, ledger.vram.held)) != self._held or plan is not self.plan:
+        if (held := (ledger.vram.held, ledger.vram2.held, ledger.ram.held)) != self._held or plan is not self.plan:
             self._held, self.plan = held, plan
-            self.levels.append(Level(self.end, {Tier.RAM: held[0], Tier.VRAM: held[1]}, dict(plan.budgets)))
+            self.levels.append(Level(self.end, dict(zip(Tier, held, strict=False)), dict(plan.budgets)))
 
     def snapshot(self) -> list[Span]:
         """The spans so far, in the order in which they began. One that was under way at the start is cut there."""

@@ -156,8 +156,8 @@ class Weight:
     """How often a pass needs it."""
     block: int = 0
     on_device: bool = False
-    in_ram: bool = False
-    """With `on_device`: where the plan wants it."""
+    below: torch.device | None = None
+    """With `on_device`, where the plan wants it: the CPU or a second GPU, which then has the cell's `host`."""
     home: Callable[[], Any] = nobody
     packing: Packing | None = None
 

@@ -1,6 +1,7 @@
 """What one block needs brought to the device, and where each part lands on the way."""
 
 from collections.abc import Iterable, Sequence
+from enum import Enum, auto
 
 import torch
 
@@ -11,16 +12,27 @@ from headrace.checkpoint.source import Source, Stored, join
 DEVICE_ALIGNMENT = 512
 
 Origin = Source | torch.Tensor
-"""Where a weight comes from: files, or its bytes in RAM."""
+"""Where a weight comes from: files, or its bytes in RAM or on a second GPU."""
+
+
+class Route(Enum):
+    """How bytes get from a file to the device."""
+
+    RAM = auto()
+    """RAM is the device."""
+    STAGED = auto()
+    """To RAM, and from there over the bus."""
+    STRAIGHT = auto()
+    """To the GPU by GPUDirect Storage."""
 
 
 class Cargo:
-    def __init__(self, origins: Sequence[Origin], over_bus: bool, name: str = "") -> None:
-        self.origins = origins
+    def __init__(self, origins: Sequence[Origin], route: Route, name: str = "") -> None:
+        self.origins, over_bus = origins, route is not Route.RAM
         self.name = name
         """The block's. Empty for bytes that are read to stay, and for rows of an embedding."""
         self.reads: list[tuple[Range, int]] = []
-        """File ranges, each with its offset in the staging span."""
+        """File ranges, each with its offset in the staging span, or where nothing is staged in the device's."""
         self.staged = 0
         self.copies: list[tuple[torch.Tensor | int, int, int]] = []
         """Bytes in RAM or an offset in the staging span; the offset in the device's span; the size."""
@@ -31,15 +43,23 @@ class Cargo:
 
         leaves = {leaf for origin in origins if isinstance(origin, Source) for leaf in origin.leaves() if leaf.nbytes}
         for leaf in sorted(leaves, key=lambda leaf: (id(leaf.ranges[0].file), leaf.ranges[0].offset)):
-            at = self._stage(leaf, exact=not over_bus and any(leaf is origin for origin in origins))
-            self.places[id(leaf)] = self._send(at, leaf.nbytes) if over_bus else at
+            if route is Route.STRAIGHT:
+                self._read(leaf, at := self._land(leaf.nbytes))
+            else:
+                at = self._stage(leaf, exact=not over_bus and any(leaf is origin for origin in origins))
+            self.places[id(leaf)] = self._send(at, leaf.nbytes) if route is Route.STAGED else at
         for origin in origins:
             if isinstance(origin, torch.Tensor):
                 self.places[id(origin)] = self._send(origin, origin.numel())
         self.nbytes = self.nbytes if over_bus else self.staged
 
     def _stage(self, leaf: Stored, exact: bool) -> int:
-        start = at = self.staged + (page_skew(leaf, exact) - self.staged) % PAGE
+        start = self.staged + (page_skew(leaf, exact) - self.staged) % PAGE
+        self._read(leaf, start)
+        self.staged = start + leaf.nbytes
+        return start
+
+    def _read(self, leaf: Stored, at: int) -> None:
         for piece in leaf.ranges:
             last, last_at = self.reads[-1] if self.reads else (piece, -1 - piece.nbytes)
             if last_at + last.nbytes == at and len(joined := join([last, piece])) == 1:
@@ -47,12 +67,13 @@ class Cargo:
             else:
                 self.reads.append((piece, at))
             at += piece.nbytes
-        self.staged = at
-        return start
 
     def _send(self, origin: torch.Tensor | int, nbytes: int) -> int:
+        self.copies.append((origin, at := self._land(nbytes), nbytes))
+        return at
+
+    def _land(self, nbytes: int) -> int:
         at = -(-self.nbytes // DEVICE_ALIGNMENT) * DEVICE_ALIGNMENT
-        self.copies.append((origin, at, nbytes))
         self.nbytes = at + nbytes
         return at
 

@@ -31,14 +31,15 @@ class Ledger:
     """Memory counts from its allocation until the last tensor that points into it is gone, whoever has that."""
 
     def __init__(self) -> None:
-        self.ram, self.vram = Gauge(), Gauge()
+        self.ram, self.vram, self.vram2 = Gauge(), Gauge(), Gauge()
+        self.offload_device: torch.device | None = None
         self.bytes_read = self.bytes_to_device = self.misses = 0
         self.stall_seconds = 0.0
         self.journal = Journal()
         self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def gauge(self, device: torch.device) -> Gauge:
-        return self.ram if device.type == "cpu" else self.vram
+        return self.ram if device.type == "cpu" else self.vram2 if device == self.offload_device else self.vram
 
     def count(self, data: torch.Tensor) -> torch.Tensor:
         if not self.counts(data):

@@ -1,6 +1,7 @@
 """Reads file ranges into memory on background threads, past the page cache where the file system allows it."""
 
 import errno
+import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,13 +13,14 @@ import torch
 
 from headrace.backends import Event, disk, host
 from headrace.checkpoint.file import File, Range
-from headrace.checkpoint.layout import PAGE, as_memory, whole_pages
+from headrace.checkpoint.layout import CPU, PAGE, as_memory, whole_pages
 from headrace.errors import CheckpointError
+from headrace.transfer import gds
 from headrace.transfer.workers import Job, Workers
 
 PIECE = 16 << 20
 BOUNCE = 2 << 20
-THREADS = 2
+THREADS = 2 if (os.cpu_count() or 1) <= 4 else 4
 
 Watch = Callable[[int], AbstractContextManager[object]]
 """Is given the size of a read, and is open for as long as that takes."""
@@ -35,30 +37,27 @@ class Reader:
     ) -> list[Job]:
         """Start reading to `out[at:]`, once `after` have passed. No byte around the range is touched.
 
-        It is quickest when the address and the file offset are equally far into a page.
+        It is quickest when the address and the file offset are equally far into a page. If `out` is on a GPU, the
+        bytes go there by GPUDirect Storage.
         """
         file, start, nbytes = piece
-        memory, address, end = as_memory(out)[at:], out.data_ptr() + at, start + nbytes
+        end = start + nbytes
         count = -(-nbytes // (PIECE + PIECE // 8))  # Even pieces, so that no thread's turn goes to a scrap.
         cuts = [start, *((start + nbytes * part // count) // PAGE * PAGE for part in range(1, count)), end]
-        return [
-            self._workers.submit(
-                partial(self._read, file, a, memory[a - start : b - start], address + a - start, after, watch)
-            )
-            for a, b in pairwise(cuts)
-        ]
+        parts = ((a, out[at + a - start : at + b - start]) for a, b in pairwise(cuts))
+        return [self._workers.submit(partial(self._read, file, a, part, after, watch)) for a, part in parts]
 
     def stop(self) -> None:
         self._workers.stop()
 
-    def _read(
-        self, file: File, offset: int, out: memoryview, address: int, after: Sequence[Event], watch: Watch
-    ) -> None:
+    def _read(self, file: File, offset: int, out: torch.Tensor, after: Sequence[Event], watch: Watch) -> None:
         for event in after:
             event.synchronize()
         with watch(len(out)):
-            if self._mode == "buffered" or not self._read_direct(file, offset, out, address):
-                file.read_into(out, offset)
+            if out.device != CPU:
+                gds.read(file, offset, out)
+            elif self._mode == "buffered" or not self._read_direct(file, offset, as_memory(out), out.data_ptr()):
+                file.read_into(as_memory(out), offset)
         file.check_unchanged()
 
     def _read_direct(self, file: File, offset: int, out: memoryview, address: int) -> bool:

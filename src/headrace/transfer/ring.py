@@ -28,22 +28,21 @@ class Ring:
         self._buffer, self._mark = buffer, mark
         self.nbytes = buffer.numel()
         self._live: list[Span] = []
-        self._next = 0
+        self._next = self._used = 0
         self._fences: list[tuple[int, int, Event]] = []
         self._set_fence(0, self.nbytes, mark())
 
     def take(self, nbytes: int) -> tuple[torch.Tensor, Span] | None:
         """A span, or None if there is no room now."""
         self._sweep()
-        start = self._find(nbytes)
-        if start is None:
+        if nbytes > self.nbytes - self._used or (start := self._find(nbytes)) is None:
             return None
         end = start + nbytes
         data = window(self._buffer, start, nbytes)
         after = [event for low, high, event in self._fences if low < end and start < high]
         span = Span(start, end, StorageWeakRef(data.untyped_storage()), after)
         self._live.append(span)
-        self._next = whole_pages(end)
+        self._next, self._used = whole_pages(end), self._used + nbytes
         return data, span
 
     def _sweep(self) -> None:
@@ -52,6 +51,7 @@ class Ring:
             for span in free:
                 self._set_fence(span.start, span.end, span.fence or now)
             self._live = [span for span in self._live if span not in free]
+            self._used = sum(span.end - span.start for span in self._live)
 
     def _set_fence(self, start: int, end: int, event: Event | None) -> None:
         if event is not None:

@@ -20,7 +20,7 @@ import torch
 from headrace.backends import Backend, Event
 from headrace.checkpoint.layout import PAGE
 from headrace.checkpoint.source import Stored
-from headrace.transfer.cargo import Cargo
+from headrace.transfer.cargo import Cargo, Route
 from headrace.transfer.journal import Journal
 from headrace.transfer.ledger import Ledger
 from headrace.transfer.reader import PIECE, Reader
@@ -49,6 +49,7 @@ class Streamer:
         self._backend, self._ledger, self._journal = backend, ledger, ledger.journal
         self._journal.readers.clear()  # After a fork, those threads are gone.
         self._reader, self._copier = Reader(reader), Workers("copy", 1)
+        self.route = Route.RAM if not backend.has_vram else Route.STRAIGHT if reader == "gds" else Route.STAGED
         self._staging: Ring | None = None
         self._landing: Ring | None = None
         self._queue: deque[Load] = deque()
@@ -155,7 +156,7 @@ class Streamer:
         try:
             for stored, out in wanted:
                 if out.device.type == "cpu":
-                    self._queue.append(load := Load(Cargo([], over_bus=False), started=True, landing=out))
+                    self._queue.append(load := Load(Cargo([], Route.RAM), started=True, landing=out))
                     at = 0
                     for piece in stored.ranges:
                         load.reads += self._reader.read(piece, out, at, watch=partial(self._journal.reading, ""))
@@ -169,11 +170,11 @@ class Streamer:
             self._drop(0, len(self._queue))
 
     def _fill_over_bus(self, stored: Stored, out: torch.Tensor) -> None:
-        step = max(min(PIECE, self.sizes[0] // 4 // PAGE * PAGE), PAGE)
+        step = PIECE if self.route is Route.STRAIGHT else max(min(PIECE, self.sizes[0] // 4 // PAGE * PAGE), PAGE)
         allocated = [event] if (event := self._backend.mark()) else []
         for start in range(0, stored.nbytes, step):
             part = stored.slice(start, min(step, stored.nbytes - start))
-            load = Load(Cargo([part], over_bus=True))
+            load = Load(Cargo([part], self.route))
             while not self._start(load, force=not self._queue):
                 self.receive()
             self._queue.append(load)
@@ -188,12 +189,15 @@ class Streamer:
                 return False
             self.overflowed |= not taken
             data, span = load.staging = taken or (self._ledger.on_host(self._backend, cargo.staged), None)
-            watch = partial(self._journal.reading, cargo.name)
-            for piece, at in cargo.reads:
-                load.reads += self._reader.read(piece, data, at, span.after if span else (), watch)
-                self._ledger.bytes_read += piece.nbytes
+            self._read(load, data, span.after if span else ())
         load.started = True
         return True
+
+    def _read(self, load: Load, out: torch.Tensor, after: Sequence[Event]) -> None:
+        watch = partial(self._journal.reading, load.cargo.name)
+        for piece, at in load.cargo.reads:
+            load.reads += self._reader.read(piece, out, at, after, watch)
+            self._ledger.bytes_read += piece.nbytes
 
     def _send(self, load: Load, force: bool = False) -> bool:
         """Begin the second hop, if there is room for it."""
@@ -210,6 +214,9 @@ class Streamer:
         return load.landing is not None
 
     def _copy(self, load: Load, landing: torch.Tensor, after: Sequence[Event]) -> None:
+        if self.route is Route.STRAIGHT:
+            self._read(load, landing, after)
+            self._ledger.bytes_to_device += sum(piece.nbytes for piece, _ in load.cargo.reads)
         work = partial(_copy, self._backend, self._journal, load.cargo, load.reads, load.staging, landing, after)
         # Handing over to a thread costs more than queueing a copy, so only what would block goes there.
         at_once = self._backend.queues_copies and not load.reads
