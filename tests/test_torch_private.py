@@ -67,3 +67,13 @@ def test_the_compiler_is_noticed_and_kept_out():
     compiled = torch.compile(outer, backend="eager")
     assert torch_private.is_compiled(compiled)
     assert (outer(torch.tensor(0)), compiled(torch.tensor(0))) == ((False, 0, 0), (True, 0, 1))
+
+
+def test_become_takes_over_what_a_subclass_keeps_in_slots():
+    class Slotted(torch.Tensor):
+        __slots__ = ("inner",)
+
+    tensor, other = (torch_private.make_leaf(Slotted, torch.zeros(1)) for _ in range(2))
+    tensor.inner, other.inner = "old", "new"
+    torch_private.become(tensor, other)
+    assert tensor.inner == "new"

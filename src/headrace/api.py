@@ -14,7 +14,7 @@ from headrace.checkpoint.opened import Checkpoint
 from headrace.errors import OptionError
 from headrace.insight import page, perfetto
 from headrace.insight.forecast import Forecast, forecast, parse_speeds
-from headrace.integrations import foreign, outline, pretrained, self_managed, targets
+from headrace.integrations import foreign, outline, pretrained, ranks, self_managed, targets
 from headrace.planning.plan import Plan
 from headrace.runtime import loading
 from headrace.runtime.attach import attach, engine_of
@@ -46,7 +46,12 @@ def from_pretrained(source: str | os.PathLike[str], *, draft: Any = None, **kwar
     Returns the ordinary model that its config names. Takes the options of `offload`, `model_class`, and the
     arguments of the library's own loader, such as `revision` and `token`. `draft` is a small language model, by name,
     folder or loaded, that `generate` uses for speculative decoding. It stays in memory, inside the same budget.
+    Under torchrun, `tp_plan="auto"` splits a transformers model, and each rank has the budget for its own shard.
     """
+    if _splits(kwargs):
+        if draft is not None:
+            raise OptionError("draft= cannot be used on several ranks: each would draft at its own pace.")
+        kwargs["device"] = ranks.join(kwargs.get("device"))
     options = _take_options(kwargs)
     with torch.inference_mode(False):
         if draft is not None:
@@ -70,6 +75,8 @@ def plan(source: str | os.PathLike[str], *, disk_speed: Any = None, bus_speed: A
     """
     if kwargs.pop("draft", None) is not None:
         raise OptionError("plan() takes no draft=. A draft stays in memory, so take its size off the budget.")
+    if _splits(kwargs):
+        raise OptionError("plan() is for one process. Load the model on its ranks, and print each handle's plan.")
     speeds = parse_speeds(disk=disk_speed, bus=bus_speed)
     device = kwargs.get("device") or "auto"
     wants_gpu = bool(re.fullmatch(r"cuda(:\d+)?", str(device))) or (
@@ -87,6 +94,10 @@ def plan(source: str | os.PathLike[str], *, disk_speed: Any = None, bus_speed: A
         return forecast(preview, loaded.options, speeds, future_home)
 
 
+def _splits(kwargs: dict[str, Any]) -> bool:
+    return any(kwargs.get(name) is not None for name in ranks.ARGUMENTS)
+
+
 def _take_options(kwargs: dict[str, Any]) -> Options:
     if "torch_dtype" in kwargs:
         kwargs.setdefault("dtype", kwargs.pop("torch_dtype"))
@@ -96,7 +107,8 @@ def _take_options(kwargs: dict[str, Any]) -> Options:
 def offload(target: Any, *, checkpoint: Any = None, prefix: str = "", strict: bool = True, **options: Any) -> Handle:
     """Make `target` run inside a memory budget, in place.
 
-    `target` is a module, loaded or on `meta`, a pipeline, or a dict of modules that share one budget.
+    `target` is a module, loaded or on `meta`, a pipeline, a dict of modules that share one budget, or a
+    `PipelineStage`, for which the checkpoint may be the whole model's.
     `checkpoint` gives the weights lazily: a file, a shard index, a folder or a state dict, or a dict of those keyed
     like `target`. Without it, the module's own weights are used.
     """
@@ -108,10 +120,10 @@ def offload(target: Any, *, checkpoint: Any = None, prefix: str = "", strict: bo
     roots = targets.roots_of(target)
     if checkpoint is None and prefix:
         raise OptionError("prefix= selects tensors of a checkpoint, but no checkpoint= is given.")
-    found = loading.Match()
+    found, is_part = loading.Match(), targets.is_stage(target)
     with torch.inference_mode(False), torch.no_grad():
         for name, each in _by_component(checkpoint, roots).items():
-            found.include(name, loading.match(roots[name], each, prefix or "", strict, foreign.translate))
+            found.include(name, loading.match(roots[name], each, prefix or "", strict, foreign.translate, is_part))
     result = attach(roots, parsed, found.values)
     if checkpoint is not None:
         result.missing_keys, result.unexpected_keys = found.missing, found.unexpected

@@ -61,6 +61,8 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     grad, hooks, late_hooks = tensor.grad, tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     other.requires_grad_(tensor.requires_grad)
     tensor.__dict__.update(other.__dict__)
+    for name in getattr(type(other), "__slots__", ()):  # A DTensor has its shard and its layout there.
+        setattr(tensor, name, getattr(other, name))
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     _C._swap_tensor_impl(tensor, other)
     if grad is not None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import headrace
-from headrace.cli import bars, files, shared, terminal
+from headrace.cli import bars, files, ranks, shared, terminal
 from headrace.cli.session import Session
 from headrace.errors import HeadraceError, OptionError
 
@@ -79,18 +79,22 @@ def run(
     flags = shared.given(steps=steps, width=width, height=height, frames=frames, image=image)
     text_flags = shared.given(max_new_tokens=max_new_tokens, prompts=prompts)
 
-    with terminal.plain_errors():
+    with terminal.plain_errors(), ranks.joined(device) as team:
         # All that can be judged without the model comes before its download.
         if prompts is not None and prompt is not None:
             raise OptionError("Give either a PROMPT or --prompts, not both.")
         if prompts is None and batch_size is not None:
             raise OptionError("--batch-size is for --prompts.")
+        if team.options:
+            _refuse(shared.given(lora=lora or None, draft=draft), "one process, and torchrun has started several")
+        if not team.leads:
+            report = output = None
         loras = [files.parse_lora(text) for text in lora or ()]
         report_path = None if report is None else files.report_path(report)
         output_path = None if output is None else files.writable(output)
         if report_path and output_path and report_path.resolve() == output_path.resolve():
             raise OptionError(f"-o and --report both name {output_path}. Choose another name for one.")
-        lines = None if prompts is None else files.read_prompts(prompts, output_path)
+        lines = None if prompts is None else team.agree(lambda: files.read_prompts(prompts, output_path))
         if prompt is not None:
             prompt = prompt.encode(errors="surrogateescape").decode(errors="replace")  # Arguments can be any bytes.
         if image is not None:
@@ -102,7 +106,7 @@ def run(
 
             check_suffix(output_path)
 
-        session = Session(_load(source, {**options, **hub_options}), loras, seed, report_path)
+        session = Session(_load(source, {**options, **hub_options, **team.options}), loras, seed, report_path, team)
         if not hasattr(session.model, "forward"):  # Models have one, and pipelines do not.
             _refuse(text_flags, f"language models, and {model} is a diffusion pipeline")
             session.draw(prompt, flags, output_path)

@@ -10,6 +10,7 @@ from typing import Any
 import headrace
 from headrace.cli import bars, files, terminal
 from headrace.cli.meter import Meter
+from headrace.cli.ranks import Alone
 from headrace.errors import OptionError
 
 _CUT_OFF = "cut off at the length limit, which --max-new-tokens sets."
@@ -21,6 +22,7 @@ class Session:
     loras: list[tuple[str, float]]
     seed: int | None
     report: Path | None
+    team: Alone
 
     def talk(self, tokenizer: Any, prompt: str | None, max_new_tokens: int | None) -> None:
         from headrace.integrations import text
@@ -30,8 +32,9 @@ class Session:
             raise OptionError(f"{name} is not a chat model, so it needs a prompt: headrace run MODEL PROMPT")
         conversation = text.Conversation(self.model, tokenizer, max_new_tokens)
         with self._measured("token") as meter:
-            text.seed(self.model, self.seed)
-            for message in terminal.turns() if prompt is None else [prompt]:
+            text.seed(self.model, self.team.keep_in_step(self.model, self.seed))
+            turns = terminal.turns() if prompt is None else iter([prompt])
+            while (message := self.team.agree(lambda: next(turns, None))) is not None:
                 with meter.working():
                     finished = conversation.answer(message, on_text=terminal.out, on_tokens=meter.add)
                 terminal.out("\n")
@@ -45,7 +48,7 @@ class Session:
 
         requests = list(batches.requests(self.model, tokenizer, prompts, max_new_tokens))
         with self._measured("token") as meter, open(output, "w") if output else nullcontext() as file:
-            text.seed(self.model, self.seed)
+            text.seed(self.model, self.team.keep_in_step(self.model, self.seed))
             for batch in batches.in_batches(requests, batch_size):
                 with meter.working():
                     batches.answer(self.model, batch)

@@ -11,7 +11,7 @@ import torch
 
 from headrace.checkpoint.opened import Checkpoint
 from headrace.errors import HeadraceError, OptionError
-from headrace.integrations import llama_cpp
+from headrace.integrations import llama_cpp, ranks
 from headrace.integrations.hub import Repository, read_config
 from headrace.runtime.loading import Match
 from headrace.runtime.options import Options
@@ -32,6 +32,7 @@ def load(source: str | os.PathLike[str], options: Options, arguments: dict[str, 
         raise OptionError(f"{name}= belongs to accelerate's offloading. Use device=, ram= and vram= instead.")
     repository, subfolder = resolve(source, arguments)
     if (repository.folder / subfolder / "model_index.json").exists() and not repository.file:
+        _refuse_to_split(repository, arguments)
         given = {name for name, value in arguments.items() if isinstance(value, torch.nn.Module)}
         model, match = _module("diffusers", "pipelines").build(
             repository, subfolder, options.dtype, arguments, _build_model
@@ -80,7 +81,14 @@ def _build_model(
     path = repository.folder / subfolder / "config.json"
     elsewhere = "config" in arguments or (repository.file and llama_cpp.has_its_names(Checkpoint(repository.file)))
     library = _library_of({} if elsewhere and not path.exists() else read_config(path))
+    if library != "transformers":
+        _refuse_to_split(repository, arguments)
     return _module(library, f"{library}_models").build(repository, subfolder, dtype, arguments)
+
+
+def _refuse_to_split(repository: Repository, arguments: dict[str, Any]) -> None:
+    if arguments.keys() & ranks.ARGUMENTS:
+        raise OptionError(f"{repository.name} cannot be split between ranks: only transformers models can.")
 
 
 def _module(library: str, module: str) -> Any:

@@ -1,4 +1,4 @@
-"""What can be offloaded: a module, a dict of modules, or a pipeline."""
+"""What can be offloaded: a module, a dict of modules, a pipeline, or a stage of torch.distributed.pipelining."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +12,14 @@ def modules_of(target: Any) -> dict[str, nn.Module]:
     """The target's modules by name. A single module's name is empty."""
     if isinstance(target, nn.Module):
         return {"": target}
+    if is_stage(target):
+        return {"": target.submod}
     parts = target if isinstance(target, Mapping) else getattr(target, "components", {})
     return {str(name): part for name, part in parts.items() if isinstance(part, nn.Module)}
+
+
+def is_stage(target: Any) -> bool:
+    return hasattr(target, "stage_index") and isinstance(getattr(target, "submod", None), nn.Module)
 
 
 def roots_of(target: Any) -> dict[str, nn.Module]:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from headrace.checkpoint.lazy import Lazy, is_packed, real
 from headrace.checkpoint.opened import Checkpoint
 from headrace.checkpoint.scales import refuse_other_formats
 from headrace.errors import CheckpointError, OptionError
-from headrace.integrations import foreign, llama_cpp, quantization
+from headrace.integrations import foreign, llama_cpp, quantization, ranks
 from headrace.integrations.hub import Repository
 from headrace.runtime.inventory import SMALLEST_WEIGHT
 from headrace.runtime.loading import Match, some
@@ -38,6 +39,7 @@ def build(
     chosen, variant = arguments.pop("model_class", None), arguments.pop("variant", None)
     trusted = bool(arguments.pop("trust_remote_code", False))
     passed = {name: arguments.pop(name) for name in _FOR_THE_LOADER if name in arguments}
+    split = {name: value for name in ranks.ARGUMENTS if (value := arguments.pop(name, None)) is not None}
     single = Checkpoint(repository.file, mapped=True) if repository.file else None
     is_gguf = single is not None and llama_cpp.has_its_names(single)
     from_metadata = is_gguf and arguments.get("config") is None
@@ -48,6 +50,8 @@ def build(
         quantization.refuse_unless_fp8(quantized, repository.name)
         vars(config).pop("quantization_config", None)
     cls = _model_class(repository, config, chosen, trusted, generates=from_metadata)
+    if split:
+        passed["distributed_config"] = ranks.config_for(split, cls, config)
     accepted = inspect.signature(cls.__init__).parameters
     for name in extra.keys() - accepted.keys():
         refuse_unknown(name, [*NAMES, *_FOR_THE_LOADER, *accepted, *config.to_dict(), "revision", "subfolder"])
@@ -70,14 +74,15 @@ def build(
     # Small tensors are read now, since some models' initialisers write to them in place.
     state = {name: real(each) if _is_small(each) else each for name, each in state.items()}
     try:
-        model, info = cls.from_pretrained(
-            None,
-            config=config,
-            state_dict=state,
-            dtype=dtype or "auto",
-            output_loading_info=True,
-            **{**passed, **extra, "ignore_mismatched_sizes": True},
-        )
+        with ranks.no_warm_up() if split else nullcontext():
+            model, info = cls.from_pretrained(
+                None,
+                config=config,
+                state_dict=state,
+                dtype=dtype or "auto",
+                output_loading_info=True,
+                **{**passed, **extra, "ignore_mismatched_sizes": True},
+            )
     except RuntimeError as error:
         raise CheckpointError(f"{checkpoint.path} does not match {cls.__name__}: {error}") from error
     new_head = cls.__name__ not in (config.architectures or ()) and chosen is not None

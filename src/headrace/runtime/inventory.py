@@ -9,14 +9,18 @@ import torch
 from torch import nn
 
 from headrace import torch_private
+from headrace.checkpoint.assemble import copy_as
 from headrace.checkpoint.cell import Cell
+from headrace.checkpoint.gathered import gathered
 from headrace.checkpoint.layout import Layout, window
-from headrace.checkpoint.lazy import OWN_ATTRIBUTES, Lazy, from_source, is_packed, real, share
+from headrace.checkpoint.lazy import OWN_ATTRIBUTES, Lazy, from_source, is_packed, real, recipe_of, share
+from headrace.checkpoint.shards import is_sharded, local_of
 from headrace.checkpoint.source import Missing
 from headrace.checkpoint.spill import Spill
-from headrace.checkpoint.subclass import inner_names, rebuilt
+from headrace.checkpoint.subclass import inner_names, rebuilt, table_of
 from headrace.errors import CheckpointError, OptionError
 from headrace.runtime import quantized, storage
+from headrace.runtime.distributed import left_to_fsdp
 from headrace.runtime.selection import Roots, Selection
 from headrace.runtime.weights import Slot, Weight, placeholder_of
 
@@ -40,7 +44,9 @@ class Found:
     stands_in: bool = False
     """Whether it is an ordinary tensor in a parameter's place."""
     inner: list["Found"] = field(default_factory=list)
-    """Of a quantized subclass: the tensors that it wraps. They are the weights, and their slots are its attributes."""
+    """Of a wrapper subclass: the tensors that it wraps. They are the weights, and their slots are its attributes."""
+    is_shard: bool = False
+    """Whether it is this rank's part of a DTensor."""
 
     @property
     def nbytes(self) -> int:
@@ -59,10 +65,11 @@ class Found:
 def find_tensors(roots: Roots, values: Mapping[int, torch.Tensor], dtypes: Mapping[nn.Module, Any]) -> list[Found]:
     """`values` gives new values by the identity of the tensor that they replace."""
     found: dict[int, Found] = {}
-    seen: set[nn.Module] = set()
+    seen = left_to_fsdp(roots.values())
     for component, root in roots.items():
         # A packed checkpoint has no dtype to compute in, so the module's own is used.
-        packed = bool(values) and any(is_packed(values.get(id(placeholder_of(each)))) for each in root.parameters())
+        given = (local_of(values.get(id(placeholder_of(each)))) for each in root.parameters())
+        packed = bool(values) and any(map(is_packed, given))
         for prefix, module in root.named_modules(seen, component):
             parameters, buffers, _ = torch_private.tables(module)
             for table, name, entry in [(each, *item) for each in (parameters, buffers) for item in each.items()]:
@@ -92,11 +99,14 @@ def refuse_unusable(found: list[Found], device: torch.device) -> None:
     for each in found:
         if nn.parameter.is_lazy(each.value):
             raise CheckpointError(f"{each.name!r} has no shape yet. Run the model once before offloading it.")
-    if empty := [each.name for each in found if each.value.is_meta]:
+    if empty := [each.name for each in found if each.value.is_meta and not each.is_shard]:
         raise CheckpointError(
             f"{empty[0]!r}{f' and {len(empty) - 1} more have' if empty[1:] else ' has'} no values, and no checkpoint "
             "gives any. Pass checkpoint=, and build the model under headrace.empty_weights(), which keeps buffers real."
         )
+    for each in found:
+        if is_sharded(each.value) and (kind := each.value.device_mesh.device_type) != device.type:  # type: ignore[attr-defined]
+            raise OptionError(f"{each.name!r} is sharded over a mesh of {kind}, not {device}. Pass device={kind!r}.")
     for dtype, name in {each.dtype: each.name for each in reversed(found)}.items():
         try:
             torch.empty(0, dtype=dtype, device=device)
@@ -115,10 +125,12 @@ def _with_inner(outer: Found) -> Iterator[Found]:
         outer.value = outer.value.detach().to(outer.dtype)
     for name in inner_names(outer.value):
         tensor = placeholder_of(getattr(outer.value, name))
-        slots = [Slot(vars(outer.value), name, tensor, each.module_id, each.bindable) for each in outer.slots]
-        streamable = _can_stream(tensor) and name in vars(outer.value)
+        table, is_shard = table_of(outer.value, name), is_sharded(outer.value)
+        streamable = _can_stream(tensor) and table.get(name) is not None
+        slots = [Slot(table, name, tensor, each.module_id, each.bindable) for each in outer.slots]
+        path = outer.name if is_shard else f"{outer.name}.{name}"
         part = Found(
-            f"{outer.name}.{name}", outer.component, tensor, tensor, tensor.dtype, streamable, outer.modules, slots
+            path, outer.component, tensor, tensor, tensor.dtype, streamable, outer.modules, slots, is_shard=is_shard
         )
         outer.inner.append(part)
         yield from _with_inner(part)
@@ -148,6 +160,9 @@ class Inventory:
         self._changes: list[tuple[Found, Callable[[], torch.Tensor]]] = []
         self._cells: dict[Found, Cell] = {}
         ordinary = []
+        for each in found:
+            if each.is_shard and isinstance(each.value, Lazy) and not each.value._cell.keeper():
+                each.value = self._cut_out(each.value)
         narrowed = self._narrow(found, selection) if arriving else set()
         for each in (each for each in found if each not in narrowed):
             if not (arriving or each.value.device == device):
@@ -179,7 +194,7 @@ class Inventory:
             return set()
         for each in _unshared([each for each in found if each.streamable]):
             dtype, *others = {selection.storage.get(module) for module in each.modules}
-            large = each.nbytes >= SMALLEST_WEIGHT and isinstance(each.tensor, nn.Parameter)
+            large = each.nbytes >= SMALLEST_WEIGHT and (each.is_shard or isinstance(each.tensor, nn.Parameter))
             if dtype and not others and large and storage.can_narrow(each.name, each.value, each.dtype, dtype):
                 source, layout = storage.narrow(each.value, each.dtype, dtype, self._spill)
                 lazy = from_source(source, layout, self._device, self._spill)
@@ -204,6 +219,14 @@ class Inventory:
             self._cells[each] = moved._cell
         if each.tensor is not value or moved._cell is not value._cell:
             self._changes.append((each, lambda: moved))
+
+    def _cut_out(self, shard: torch.Tensor) -> torch.Tensor:
+        """A shard in a cell of its own, for which no other rank's bytes are held, or read on every pass."""
+        if (recipe := recipe_of(shard)) is None:
+            return shard
+        layout = Layout.of(torch.empty_like(shard, device="meta"))
+        source = gathered(copy_as(recipe, layout), self._spill)
+        return shard if source is recipe.source else from_source(source, layout, shard.device, self._spill)
 
     def _fix(self, each: Found, value: torch.Tensor) -> None:
         self.fixed[each.component] += each.nbytes
@@ -243,7 +266,7 @@ class Inventory:
             if aliases is not None:
                 quantized.follow(each.tensor, each.modules, aliases)
             for slot in (slot for part in each.inner for slot in part.slots):
-                slot.table = vars(each.tensor)
+                slot.table = table_of(each.tensor, slot.name)
         for slot in (slot for weight in self.weights for slot in weight.slots):
             slot.table[slot.name] = slot.placeholder  # An interrupted call may have left its view there.
 

@@ -18,10 +18,12 @@ from headrace.checkpoint.layout import CPU, Layout
 from headrace.checkpoint.lazy import Lazy, from_source, real, recipe_of
 from headrace.checkpoint.opened import Checkpoint
 from headrace.checkpoint.scales import Blocks, fold_scales, refuse_other_formats, stated_blocks
+from headrace.checkpoint.shards import is_sharded, local_of, shard_of, sharded_like
 from headrace.checkpoint.source import Missing
 from headrace.checkpoint.spill import Spill
 from headrace.checkpoint.subclass import inner_names
 from headrace.errors import CheckpointError, OptionError
+from headrace.runtime.distributed import left_to_fsdp
 from headrace.runtime.inventory import SMALLEST_WEIGHT
 from headrace.runtime.weights import placeholder_of
 
@@ -43,7 +45,12 @@ class Match:
         self.unexpected += [f"{component}.{key}".lstrip(".") for key in other.unexpected]
 
 
-def match(module: nn.Module, checkpoint: Any, prefix: str, strict: bool, translate: Translate) -> Match:
+def match(
+    module: nn.Module, checkpoint: Any, prefix: str, strict: bool, translate: Translate, is_part: bool = False
+) -> Match:
+    """With `is_part`, the checkpoint may be a bigger model's, and what it has besides is no mismatch."""
+    if left_to_fsdp([module]):
+        raise OptionError("FSDP holds its own weights, so checkpoint= cannot fill them. Load them before offloading.")
     if isinstance(checkpoint, str | os.PathLike):
         checkpoint = Checkpoint(checkpoint)
     if not isinstance(checkpoint, Mapping):
@@ -61,10 +68,12 @@ def match(module: nn.Module, checkpoint: Any, prefix: str, strict: bool, transla
     state = fold_scales(_under(prefix, checkpoint, where), module.state_dict, where, blocks)
     saved = {f"{path}.".lstrip("."): each for path, each in (getattr(checkpoint, "_metadata", None) or {}).items()}
     versions = {path.removeprefix(prefix): each for path, each in saved.items() if path.startswith(prefix)}
-    return match_state(module, translate(module, state, where), strict, where, versions)
+    return match_state(module, translate(module, state, where), strict, where, versions, is_part)
 
 
-def match_state(module: nn.Module, state: State, strict: bool, where: str, versions: Mapping[str, Any]) -> Match:
+def match_state(
+    module: nn.Module, state: State, strict: bool, where: str, versions: Mapping[str, Any], is_part: bool = False
+) -> Match:
     """For tensors that have the module's names, and their scales folded in. `versions` is by the modules' prefixes."""
     result, errors = Match(), list[str]()
     with _restored(module) as entries:
@@ -72,6 +81,8 @@ def match_state(module: nn.Module, state: State, strict: bool, where: str, versi
         for key, table, name, old in entries:
             if (new := table.get(name)) is not None and new is not old:
                 _refuse_packed(where, key, old, new)
+                if is_sharded(new) and not is_sharded(old):
+                    raise CheckpointError(f"{where}: {key!r} is a DTensor. Parallelize the model before offloading it.")
                 result.values[id(old)] = _for_tensor(old, new.detach())
     refuse_other_formats(result.unexpected, where)
     if errors:
@@ -79,12 +90,12 @@ def match_state(module: nn.Module, state: State, strict: bool, where: str, versi
 
     filled = {key for key, _, _, old in entries if id(old) in result.values}  # A tied weight needs only one name.
     result.missing = [key for key in result.missing if key not in filled]
-    if strict and (result.missing or result.unexpected):
+    if strict and (result.missing or (result.unexpected and not is_part)):
         raise CheckpointError(_mismatch(where, result))
     for key, _, _, old in entries:
         if old.is_meta and isinstance(old, nn.Parameter) and id(old) not in result.values:
-            layout = Layout.row_major(old.dtype, old.shape)
-            result.values[id(old)] = from_source(Missing(key, layout.nbytes), layout, CPU, Spill())
+            layout = Layout.row_major(old.dtype, local_of(old).shape)
+            result.values[id(old)] = sharded_like(old, from_source(Missing(key, layout.nbytes), layout, CPU, Spill()))
     return result
 
 
@@ -144,6 +155,8 @@ def _load(
 
 def _for_tensor(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """The new values with the module's strides, and apart from the caller's tensor."""
+    if is_sharded(old) and not is_sharded(new):
+        return sharded_like(old, _for_tensor(local_of(old), shard_of(new, old)))
     if inner_names(new):
         return new
     wide = all(each.is_floating_point() and each.dtype.itemsize > 1 for each in (old, new))
