@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from helpers import LAYER, WIDTH, Net, same, save, size_of
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -19,7 +20,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import headrace
 from headrace.checkpoint.shards import local_of
-from helpers import LAYER, WIDTH, Net, same, save, size_of
 
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
 CHECKS = []
@@ -163,7 +163,7 @@ def storage_dtype():
 
 @check
 def training():
-    plain, model, handle = sharded()
+    plain, model, _ = sharded()
     tokens, optimizers = torch.randint(1001, (2, 5)), [torch.optim.SGD(m.parameters(), 0.01) for m in (model, plain)]
     model(tokens).full_tensor().square().mean().backward()
     plain(tokens).square().mean().backward()

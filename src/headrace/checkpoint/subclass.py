@@ -1,4 +1,4 @@
-"""Tensor subclasses that wrap other tensors, as DTensor and torchao's and quanto's do, through torch's flatten protocol."""
+"""Tensor subclasses that wrap other tensors (DTensor, torchao's, quanto's), through torch's flatten protocol."""
 
 from collections.abc import Callable
 from types import MemberDescriptorType
