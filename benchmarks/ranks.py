@@ -77,7 +77,7 @@ def measure(small: bool, ram: str) -> None:
     print("| Rank | Read a token | Of one alone | Time a token | Peak for weights | Written once |")
     print("|---|---|---|---|---|---|")
     for name, each in (("Alone", alone), ("First of two", pair[0]), ("Second of two", pair[1])):
-        read = f"{each['read'] / GB:.2f} GB | {each['read'] / max(alone['read'], 1):.0%}"
+        read = f"{each['read'] / GB:.2f} GB | {each['read'] / max(alone['read'], 1):.1%}"
         memory = f"{each['peak'] / GB:.2f} GB | {each['spilled'] / GB:.2f} GB"
         print(f"| {name} | {read} | {each['seconds'] * 1000:.0f} ms | {memory} |")
     met = max(each["read"] for each in pair) <= TARGET * alone["read"]

@@ -1,6 +1,5 @@
 """Real processes, on gloo over loopback, against a single one."""
 
-import json
 import os
 import socket
 import subprocess
@@ -59,6 +58,9 @@ def test_shards_stages_and_fsdp_and_then_a_rank_that_fails(environment, tmp_path
     transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2)).save_pretrained(
         tmp_path / "gpt2"
     )
+    sampling = tiny_model()
+    sampling.generation_config.update(do_sample=True, temperature=50.0, max_new_tokens=200, eos_token_id=3)
+    save(tmp_path / "sampling", sampling)
 
     first, second = on_two_ranks(environment, tmp_path, TESTS / "scripts/on_ranks.py", tmp_path)
     assert "all passed" in first[1] and "all passed" in second[1], first[2] + second[2]
@@ -75,16 +77,6 @@ def test_a_sampled_chat_under_torchrun_is_that_of_one_process(environment, tmp_p
     assert result.returncode == 0, result.stderr
     assert result.stdout == answer(*arguments, stdin="hi\nmore\n")
     assert result.stderr.count("16 tokens in") == 1
-
-
-def test_only_the_first_rank_writes_answers_and_ranks_sample_alike(environment, tmp_path):
-    model = tiny_model()
-    model.generation_config.update(do_sample=True, temperature=50.0, max_new_tokens=200, eos_token_id=3)
-    (tmp_path / "prompts").write_text("abc\nz\n")
-    arguments = ("-m", "headrace", "run", save(tmp_path / "model", model), "--prompts", tmp_path / "prompts")
-    first, second = on_two_ranks(environment, tmp_path, *arguments, "--batch-size=1")
-    assert (first[0], second[:2]) == (0, (0, "")), first[2] + second[2]
-    assert [json.loads(line)["prompt"] for line in first[1].splitlines()] == ["abc", "z"]
 
 
 def test_splitting_needs_ranks(tmp_path, monkeypatch):

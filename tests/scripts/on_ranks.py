@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import os
 import sys
 from pathlib import Path
@@ -17,9 +18,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe, SplitPoint, pipeline
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from typer.testing import CliRunner
 
 import headrace
 from headrace.checkpoint.shards import local_of
+from headrace.cli import app
 
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
 CHECKS = []
@@ -206,6 +209,18 @@ def transformers_models():
         close(whole(model.state_dict()), dict(plain.state_dict()))
     with pytest.raises(headrace.HeadraceError, match="GPT2LMHeadModel cannot be split"):
         headrace.from_pretrained(FOLDER / "gpt2", tp_plan="auto")
+
+
+@check
+def the_command_answers_once_and_samples_alike_without_a_seed():
+    torch.manual_seed(RANK)  # Ranks that sampled differently would stop at different tokens.
+    with mock.patch.object(distributed, "destroy_process_group"):
+        arguments = ["run", str(FOLDER / "sampling"), "--prompts=-", "--batch-size=1"]
+        result = CliRunner().invoke(app, arguments, input="" if RANK else "abc\nz\n", catch_exceptions=False)
+        refused = CliRunner().invoke(app, [*arguments, "--draft=small"])
+    assert result.exit_code == 0, result.stderr
+    assert [json.loads(line)["prompt"] for line in result.stdout.splitlines()] == ([] if RANK else ["abc", "z"])
+    assert "--draft is for one process" in refused.stderr
 
 
 @check
