@@ -6,6 +6,7 @@ import torch
 
 from headrace.backends import Backend
 from headrace.checkpoint.cell import Cell
+from headrace.checkpoint.gathered import Gathered
 from headrace.checkpoint.source import Source, Stored
 from headrace.transfer.cargo import page_skew
 from headrace.transfer.ledger import Ledger
@@ -23,6 +24,9 @@ def fetch(
         source = cell.source
         if cell.host is not None:
             yield cell, allocate(backend, cell.nbytes, cell.skew).copy_(cell.host)
+        elif isinstance(source, Gathered) and not source.is_written:  # What stays in memory needs no copy on disk.
+            yield cell, source.gather(allocate(backend, cell.nbytes))
+            ledger.bytes_read += sum(leaf.nbytes for leaf in source.scattered.leaves())
         elif isinstance(source, Stored):
             direct.append((cell, source, allocate(backend, cell.nbytes, page_skew(source, exact=True))))
         elif source is not None:
