@@ -4,6 +4,9 @@ import errno
 import mmap
 import os
 import random
+import subprocess
+import sys
+import time
 
 import psutil
 import pytest
@@ -12,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import CheckpointError
-from headrace.backends import host
+from headrace.backends import disk, host
 from headrace.checkpoint.file import File, Range
 from headrace.transfer import reader
 
@@ -120,3 +123,53 @@ def test_auto_follows_what_is_free(twins, monkeypatch):
     assert 1_000_000 < pair.handle.plan.budgets["ram"] < 1_600_000
     assert twins(ram="25%").handle.plan.budgets["ram"] == 1_000_000
     assert twins(ram="auto", headroom="1.9MB").handle.plan.budgets["ram"] < 1_000_000
+
+
+@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="only Linux tells what is cached")
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_slow_disk_is_spared_what_the_page_cache_has(tmp_path, monkeypatch, cached):
+    (path := tmp_path / "bytes").write_bytes(content := random.Random(0).randbytes(32 << 20))
+    file, each, direct = File(path), reader.Reader("auto"), []
+    os.fsync(file.fd)
+    if not cached:
+        os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    if file.direct_fd is None or disk.is_cached(file.fd, 1 << 20) != cached:
+        pytest.skip("this file system has no cache to pass by")
+
+    def slow(fd, buffers, offset, read_at=disk.read_at):
+        direct.append(fd == file.direct_fd)
+        time.sleep(0.02 * direct[-1])
+        return read_at(fd, buffers, offset)
+
+    monkeypatch.setattr(disk, "read_at", slow)
+    out = host.as_tensor(host.map_pages(32 << 20))
+    for at in range(0, 32 << 20, 8 << 20):
+        each.read(Range(file, at, 8 << 20), out, at)[0].wait()
+    each.stop()
+    assert bytes(out.numpy()) == content
+    assert direct == [True] + [not cached] * 3
+
+
+def test_ranks_on_one_host_divide_what_is_free(twins, monkeypatch):
+    pair = twins(budget="auto", headroom=0)
+    budgets = pair.handle._engine.governor.budgets
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    for taken in (0, 3 * GB):  # The last to load gets as much as the first.
+        monkeypatch.setattr(host, "memory", lambda taken=taken: (4 * GB - taken, 8 * GB))
+        monkeypatch.setattr(host, "held_by_other_ranks", lambda own, taken=taken: taken)
+        assert budgets.room({})["ram"] == pytest.approx(0.9 * GB, rel=0.01)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on how Linux counts memory")
+def test_a_rank_sees_what_its_siblings_hold():
+    child = "import sys; from headrace.backends import host; held = b'x' * {}; print(flush=True); input()\n"
+    child += "print(host.held_by_other_ranks(len(held)), flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": {**os.environ, "LOCAL_WORLD_SIZE": "2"}}
+    ranks = [subprocess.Popen([sys.executable, "-c", child.format(size)], **pipes) for size in (GB // 10, GB // 2)]
+    for rank in ranks:
+        rank.stdout.readline()
+    os.write(ranks[0].stdin.fileno(), b"\n")
+    seen = int(ranks[0].stdout.readline())
+    for rank in ranks:
+        rank.communicate(b"\n\n")
+    assert seen == pytest.approx(GB // 2, rel=0.1)

@@ -83,6 +83,8 @@ def plan(source: str | os.PathLike[str], *, disk_speed: Any = None, bus_speed: A
         device == "auto" and kwargs.get("vram") not in (None, "auto")
     )
     if absent_gpu := wants_gpu and resolve_device("auto").type != "cuda":
+        if kwargs.get("offload_device") is not None or kwargs.get("reader") == "gds":
+            raise OptionError("offload_device= and reader='gds' can be planned only on the machine that has the GPUs.")
         kwargs["device"] = "cpu"
     options = _take_options(kwargs)
     if absent_gpu and not (options.vram.nbytes or options.vram.word == "min"):

@@ -48,6 +48,13 @@ def read_at(fd: int, buffers: Sequence[memoryview], offset: int) -> int:
     return total
 
 
+def is_cached(fd: int, offset: int) -> bool:
+    """Whether the page cache has this byte. Only Linux tells, and only there would a direct read pass it by."""
+    with contextlib.suppress(AttributeError, OSError):
+        return os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT) == 1  # type: ignore[attr-defined]
+    return False
+
+
 def write_at(fd: int, data: memoryview, offset: int) -> int:
     if hasattr(os, "pwrite"):
         return os.pwrite(fd, data, offset)

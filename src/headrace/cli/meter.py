@@ -59,4 +59,6 @@ class Meter:
         peak = f"peak memory for weights {stats.peak_ram_bytes / _GB:.2f} GB RAM"
         if stats.peak_vram_bytes:
             peak += f" + {stats.peak_vram_bytes / _GB:.2f} GB VRAM"
+        if stats.peak_vram2_bytes:
+            peak += f" + {stats.peak_vram2_bytes / _GB:.2f} GB on the second GPU"
         return ", ".join([*parts, peak])

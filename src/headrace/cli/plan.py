@@ -4,16 +4,18 @@ import json
 import os
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import headrace
 from headrace.cli import bars, shared, terminal
 
 
 def plan(
+    context: Context,
     model: shared.Model,
     ram: shared.Ram = None,
     vram: shared.Vram = None,
+    offload_device: shared.OffloadDevice = None,
     headroom: shared.Headroom = None,
     device: shared.Device = None,
     dtype: shared.Dtype = None,
@@ -32,25 +34,7 @@ def plan(
     as_json: shared.Json = False,
 ) -> None:
     """Say whether a model fits and how fast it can be, from its headers alone."""
-    options = shared.given(
-        ram=ram,
-        vram=vram,
-        headroom=headroom,
-        device=device,
-        dtype=dtype,
-        storage_dtype=storage_dtype,
-        reader=reader,
-        keep=keep or None,
-        stream=stream or None,
-        blocks_to_swap=blocks_to_swap,
-        swap_io_components=swap_io_components or None,
-        revision=revision,
-        variant=variant,
-        subfolder=subfolder,
-        trust_remote_code=trust_remote_code or None,
-        disk_speed=disk_speed,
-        bus_speed=bus_speed,
-    )
+    options = shared.passed_on(context) | shared.given(disk_speed=disk_speed, bus_speed=bus_speed)
     with terminal.plain_errors():
         with bars.only_downloads():
             forecast = headrace.plan(os.path.expanduser(model), **options)

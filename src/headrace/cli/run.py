@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import headrace
 from headrace.cli import bars, files, ranks, shared, terminal
@@ -15,10 +15,12 @@ BATCH_SIZE = 32
 
 
 def run(
+    context: Context,
     model: shared.Model,
     prompt: Annotated[str | None, Argument(metavar="PROMPT", help="Leave it out to chat with a chat model.")] = None,
     ram: shared.Ram = None,
     vram: shared.Vram = None,
+    offload_device: shared.OffloadDevice = None,
     headroom: shared.Headroom = None,
     device: shared.Device = None,
     dtype: shared.Dtype = None,
@@ -58,24 +60,7 @@ def run(
 ) -> None:
     """Run a language model or a diffusion pipeline within a memory budget."""
     source = os.path.expanduser(model)
-    hub_options = shared.given(revision=revision, subfolder=subfolder, trust_remote_code=trust_remote_code or None)
-    options = shared.given(
-        ram=ram,
-        vram=vram,
-        headroom=headroom,
-        device=device,
-        dtype=dtype,
-        storage_dtype=storage_dtype,
-        draft=draft and os.path.expanduser(draft),
-        reader=reader,
-        spill_dir=spill_dir,
-        pin_memory=pin_memory,
-        keep=keep or None,
-        stream=stream or None,
-        blocks_to_swap=blocks_to_swap,
-        swap_io_components=swap_io_components or None,
-        variant=variant,
-    )
+    options = shared.passed_on(context) | shared.given(pin_memory=pin_memory, draft=draft and os.path.expanduser(draft))
     flags = shared.given(steps=steps, width=width, height=height, frames=frames, image=image)
     text_flags = shared.given(max_new_tokens=max_new_tokens, prompts=prompts)
 
@@ -106,13 +91,13 @@ def run(
 
             check_suffix(output_path)
 
-        session = Session(_load(source, {**options, **hub_options, **team.options}), loras, seed, report_path, team)
+        session = Session(_load(source, options | team.options), loras, seed, report_path, team)
         if not hasattr(session.model, "forward"):  # Models have one, and pipelines do not.
             _refuse(text_flags, f"language models, and {model} is a diffusion pipeline")
             session.draw(prompt, flags, output_path)
             return
         _refuse(flags, f"diffusion pipelines, and {model} is not one")
-        tokenizer = _tokenizer(session.model, source, hub_options)
+        tokenizer = _tokenizer(session.model, source, shared.passed_on(context, shared.HUB_OPTIONS))
         if lines:
             session.answer_all(tokenizer, lines, max_new_tokens, batch_size or BATCH_SIZE, output_path)
         else:

@@ -2,7 +2,9 @@
 
 import errno
 import os
+import random
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -21,6 +23,9 @@ from headrace.transfer.workers import Job, Workers
 PIECE = 16 << 20
 BOUNCE = 2 << 20
 THREADS = 2 if (os.cpu_count() or 1) <= 4 else 4
+MEMORY = 0.95
+SLOWER_THAN_RAM = 2e9
+"""In bytes a second, for one thread. From a disk that is slower, the page cache's copy is worth the CPU's time."""
 
 Watch = Callable[[int], AbstractContextManager[object]]
 """Is given the size of a read, and is open for as long as that takes."""
@@ -31,6 +36,9 @@ class Reader:
         self._mode = mode
         self._workers = Workers("read", THREADS)
         self._local = threading.local()
+        self._nbytes = self._seconds = 0.0
+        """Of the latest direct reads, the older ones counting less."""
+        self._chance = random.Random()
 
     def read(
         self, piece: Range, out: torch.Tensor, at: int, after: Sequence[Event] = (), watch: Watch = nullcontext
@@ -56,18 +64,29 @@ class Reader:
         with watch(len(out)):
             if out.device != CPU:
                 gds.read(file, offset, out)
-            elif self._mode == "buffered" or not self._read_direct(file, offset, as_memory(out), out.data_ptr()):
+            elif self._prefers_cache(file, offset, len(out)) or not self._read_direct(file, offset, out):
                 file.read_into(as_memory(out), offset)
         file.check_unchanged()
 
-    def _read_direct(self, file: File, offset: int, out: memoryview, address: int) -> bool:
+    def _prefers_cache(self, file: File, offset: int, nbytes: int) -> bool:
+        if self._mode in ("buffered", "direct"):
+            return self._mode == "buffered"
+        # Asking for a page fetches it, so a different one is asked for each time.
+        pages = (offset + self._chance.randrange(nbytes) for _ in range(2))
+        return self._nbytes < SLOWER_THAN_RAM * self._seconds and all(disk.is_cached(file.fd, at) for at in pages)
+
+    def _read_direct(self, file: File, offset: int, out: torch.Tensor) -> bool:
         """False if the file system refuses, or if a read came back short."""
         if (fd := file.direct_fd) is not None:
             if not hasattr(self._local, "bounce"):
                 self._local.bounce = memoryview(host.map_pages(BOUNCE))
-            read = _read_in_place if (address - offset) % PAGE == 0 else _read_bounced
+            read = _read_in_place if (out.data_ptr() - offset) % PAGE == 0 else _read_bounced
             try:
-                return read(fd, offset, out, self._local.bounce)
+                began = time.perf_counter()
+                whole = read(fd, offset, as_memory(out), self._local.bounce)
+                self._seconds = MEMORY * self._seconds + time.perf_counter() - began
+                self._nbytes = MEMORY * self._nbytes + len(out)
+                return whole
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.ENOTSUP):
                     raise file.read_error(error) from error
