@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, starmap
 from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from torch import nn
 
 from headrace import torch_private
 from headrace.checkpoint.lazy import Lazy
+from headrace.checkpoint.subclass import inner_names
 from headrace.planning.plan import Need
 from headrace.runtime import purity, recovery, shortage, stats
 from headrace.runtime.blocks import Block, Site
@@ -41,6 +42,7 @@ class Gate:
         self._parts: list[tuple[Block, list[Slot]]] = []
         self._tables: list[dict[str, Any]] = []
         self._attributes: list[dict[str, Any]] = []
+        self._wrapped: list[tuple[torch.Tensor, str]] = []
         self._seen: list[int] = []
 
     @classmethod
@@ -73,10 +75,13 @@ class Gate:
         for parameters, buffers, children in map(torch_private.tables, modules):
             streams_buffers = any(isinstance(each, Lazy) for each in buffers.values())
             self._tables += (parameters, children, buffers) if streams_buffers else (parameters, children)
+        entries = chain.from_iterable(map(dict.values, self._tables))
+        self._wrapped = [(each, name) for each in entries for name in inner_names(each)]  # A cast swaps these.
         self._seen = self._look()
 
     def _look(self) -> list[int]:
         entries = chain.from_iterable(map(dict.values, self._tables))
+        entries = chain(entries, starmap(getattr, self._wrapped))
         return list(map(id, chain(entries, map(_call_of, self._attributes), map(_forward_of, self._attributes))))
 
     def has_changed(self) -> bool:
@@ -142,7 +147,7 @@ class Gate:
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Before | None:
         # Watching costs microseconds for each module inside, which a short pass would feel.
         governor = self.engine.governor
-        if governor.is_watchful or type(module) in purity.STATELESS:
+        if governor.is_watchful or self.falls_back or type(module) in purity.STATELESS:
             return purity.observe(module, (args, kwargs), self.engine.store.backend.device)
         return None
 
