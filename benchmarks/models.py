@@ -19,14 +19,14 @@ SHARD_BYTES = 5 * GB  # safetensors maps a file privately, which the kernel refu
 
 
 def smollm(small: bool) -> Model:
-    return _from_hub(f"HuggingFaceTB/SmolLM2-{'135M' if small else '1.7B'}-Instruct", "LlamaForCausalLM")
+    return from_hub(f"HuggingFaceTB/SmolLM2-{'135M' if small else '1.7B'}-Instruct", "LlamaForCausalLM")
 
 
 def granite() -> Model:
-    return _from_hub(GRANITE, "GraniteMoeForCausalLM")
+    return from_hub(GRANITE, "GraniteMoeForCausalLM")
 
 
-def _from_hub(name: str, class_name: str) -> Model:
+def from_hub(name: str, class_name: str) -> Model:
     from huggingface_hub import snapshot_download
 
     files = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
@@ -80,6 +80,22 @@ def random_llama(directory: Path, layers: int, small: bool) -> Model:
     )
 
 
+def narrow_llama(directory: Path, layers: int, sharded: bool = False) -> Model:
+    """Each layer has seven matrices that are just big enough to be streamed, and a file of its own if `sharded`."""
+    width = 192
+    return random_model(
+        directory / f"llama-{layers}x{width}{'-sharded' * sharded}",
+        "transformers",
+        "LlamaForCausalLM",
+        shard_bytes=2 * (7 * width + 2) * width if sharded else SHARD_BYTES,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=width,
+        num_attention_heads=3,
+        vocab_size=width,
+    )
+
+
 def random_flux(directory: Path, heads: int = 24, double: int = 19, single: int = 38) -> Model:
     """The defaults are those of FLUX.1."""
     return random_model(
@@ -105,7 +121,12 @@ def random_wan(directory: Path, heads: int = 40, layers: int = 40, ffn: int = 13
 
 
 def random_model(
-    folder: Path, library: str, class_name: str, untiled: dict[str, float] | None = None, **config: object
+    folder: Path,
+    library: str,
+    class_name: str,
+    untiled: dict[str, float] | None = None,
+    shard_bytes: int = SHARD_BYTES,
+    **config: object,
 ) -> Model:
     """A checkpoint of the class with random weights. One that is already in `folder` is used as it is.
 
@@ -122,7 +143,7 @@ def random_model(
         else:
             empty, stem = cls(**config), "diffusion_pytorch_model"
             empty.save_config(draft)
-        _write_shards(draft, stem, dict(_as_published(empty.bfloat16().state_dict())), untiled or {})
+        _write_shards(draft, stem, dict(_as_published(empty.bfloat16().state_dict())), untiled or {}, shard_bytes)
     return model
 
 
@@ -171,11 +192,13 @@ class Noise:
             self._position = (self._position + len(piece)) % len(self._block)
 
 
-def _write_shards(folder: Path, stem: str, tensors: dict[str, torch.Tensor], untiled: dict[str, float]) -> None:
+def _write_shards(
+    folder: Path, stem: str, tensors: dict[str, torch.Tensor], untiled: dict[str, float], shard_bytes: int
+) -> None:
     shards: list[dict[str, torch.Tensor]] = [{}]
     size = 0
     for name, tensor in tensors.items():
-        if (size := size + tensor.nbytes) > SHARD_BYTES:
+        if (size := size + tensor.nbytes) > shard_bytes:
             shards.append({})
             size = tensor.nbytes
         shards[-1][name] = tensor

@@ -63,6 +63,31 @@ def generate(model: torch.nn.Module, device: str, text: list[int], tokens: int) 
     return lambda: model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
 
 
+def encode_and_decode(model: torch.nn.Module, device: str, tokens: int = 256, answer: int = 16) -> Step:
+    """A whole pass of an encoder-decoder, over a text or over the 30 seconds of sound that Whisper always takes."""
+    if model.main_input_name == "input_ids":
+        source = token_ids(model, device, tokens)
+    else:
+        source = _noise(model, device, 1, model.config.num_mel_bins, 2 * model.config.max_source_positions)
+    inputs = {model.main_input_name: source, "decoder_input_ids": token_ids(model, device, answer)}
+    return torch.no_grad()(lambda: model(**inputs).logits)
+
+
+def decode_encoded(model: torch.nn.Module, device: str, context: int = 16) -> Step:
+    """A token from an encoder-decoder's decoder, while the encoder rests."""
+    encoded, ids = _noise(model, device, 1, context, model.config.d_model), token_ids(model, device, 1)
+    return torch.no_grad()(lambda: model(encoder_outputs=(encoded,), decoder_input_ids=ids).logits)
+
+
+def classify(model: torch.nn.Module, device: str, images: int = 1) -> Step:
+    pixels = _noise(model, device, images, 3, 224, 224)
+    return torch.no_grad()(lambda: model(pixel_values=pixels).logits)
+
+
+def _noise(model: torch.nn.Module, device: str, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, model.dtype)
+
+
 def flux(model: torch.nn.Module, device: str, image_tokens: int, text_tokens: int) -> Step:
     config = model.config
     return _denoise(
