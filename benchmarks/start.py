@@ -41,13 +41,16 @@ def streaming_budget(subject: Subject) -> int:
 def first_step(subject: Subject, contender: str, scratch: Path) -> tuple[float, object]:
     quieten()
     load = {
-        "plain": subject.plain,
+        "plain": subject.mapped,
         "headrace": subject.offloaded,
         "streaming": partial(subject.offloaded, streaming_budget(subject)),
         "accelerate": partial(subject.accelerated, streaming_budget(subject), scratch),
     }[contender]
-    seconds, output = timed(lambda: subject.inputs.first(load(), "cpu")())
-    return seconds, output.tolist()
+    loading, model = timed(load)
+    running, output = timed(step := subject.inputs.first(model, "cpu"))
+    if contender == "plain" and subjects.align(model):
+        output = step()
+    return loading + running, output.tolist()
 
 
 def after_imports(subject: Subject, contender: str, scratch: Path) -> tuple[float, object]:

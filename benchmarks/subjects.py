@@ -45,8 +45,12 @@ class Subject:
     inputs: Inputs = TEXT
     device: str = "cpu"
 
+    def mapped(self, **options: object) -> torch.nn.Module:
+        return self.model.import_class().from_pretrained(self.model.folder, **options)
+
     def plain(self) -> torch.nn.Module:
-        return self.model.import_class().from_pretrained(self.model.folder).to(self.device)
+        align(model := self.mapped())
+        return model.to(self.device)
 
     def offloaded(self, budget: int | str = "auto", **options: object) -> torch.nn.Module:
         tier = "ram" if self.device == "cpu" else "vram"
@@ -54,9 +58,7 @@ class Subject:
 
     def accelerated(self, budget: int, scratch: Path) -> torch.nn.Module:
         budgets = {"cpu": budget} if self.device == "cpu" else {0: budget, "cpu": 2 * self.model.nbytes}
-        return self.model.import_class().from_pretrained(
-            self.model.folder, device_map="sequential", max_memory=budgets, offload_folder=str(scratch)
-        )
+        return self.mapped(device_map="sequential", max_memory=budgets, offload_folder=str(scratch))
 
     def bandwidth(self) -> float:
         """Bytes a second of the link that feeds the device, in its best setting."""
@@ -65,6 +67,14 @@ class Subject:
             return machine.disk_rates(self.model.files) if self.device == "cpu" else machine.bus_rates()
 
         return median(max(rate for _, rate in rates()) for _ in range(3))
+
+
+def align(model: torch.nn.Module) -> bool:
+    """ResNet's file has its floats between multiples of four bytes, which changes last bits. True if any were so."""
+    astray = [weight for weight in model.parameters() if weight.data_ptr() % weight.element_size()]
+    for weight in astray:
+        weight.data = weight.data.clone()
+    return bool(astray)
 
 
 def real(settings: Settings) -> Iterator[Subject]:
