@@ -14,7 +14,7 @@ from benchmarks.targets import NEAR_THE_LIMIT
 from headrace.backends import disk
 
 RATES = (150 * MB, 500 * MB)
-MOST_STREAMED = 600 * MB  # Of a pass's bytes, half are beyond the budget, or this many.
+LONGEST_PASS = 3  # Seconds of reading, beyond which the slower disk is left out.
 
 
 @contextmanager
@@ -38,8 +38,8 @@ def checks(settings: Settings) -> Iterator[Check]:
     for subject in subjects.real(settings):
         reference = Reference(subject, subject.inputs.small)
         compute, _ = steady(reference.step, 3)
-        budget = max(reference.nbytes // 2, reference.nbytes - MOST_STREAMED)
-        for rate in RATES:
+        budget = reference.nbytes // 2
+        for rate in RATES if budget <= LONGEST_PASS * min(RATES) else [max(RATES)]:
             step = subject.inputs.small(subject.offloaded(budget), "cpu")
             with throttled(rate):
                 step()  # The second pass has a plan for what the first one used.
