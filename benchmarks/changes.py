@@ -1,6 +1,6 @@
 """Saving, merging a LoRA, resizing, releasing and switching components, against the time that their bytes need."""
 
-import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,7 +29,9 @@ class Trial:
         self.prepare = partial(subject.inputs.small, device="cpu")
         self.reference = Reference(subject, subject.inputs.small)
         self.compute, _ = steady(self.reference.step, 3)
-        self.reading, self.writing = 1 / subject.bandwidth(), write_seconds(scratch / "probe", self.nbytes)
+        self.reading = 1 / subject.bandwidth()  # These three are seconds for each byte.
+        self.writing = timed(partial(self.reference.model.save_pretrained, scratch / "plain"))[0] / self.nbytes
+        shutil.rmtree(scratch / "plain")
         zeros = torch.zeros(1, dtype=torch.uint8).expand(self.nbytes)
         self.loading = self.reading + timed(partial(machine.copy_to, "cpu", zeros))[0] / self.nbytes
 
@@ -47,7 +49,7 @@ class Trial:
         machine.drop_cache(self.subject.model.files)
         seconds, _ = timed(partial(model.save_pretrained, folder))
         saved = replace(self.subject, model=replace(self.subject.model, folder=folder))
-        need = self.nbytes * 2 / 3 * self.reading + self.writing
+        need = self.nbytes * 2 / 3 * self.reading + self.nbytes * self.writing
         yield self.check("saving", seconds, need, same_weights(saved.plain(), self.subject.plain()))
 
     def merge(self) -> Iterator[Check]:
@@ -57,7 +59,7 @@ class Trial:
         compute, plain = timed(plain.merge_and_unload)
         machine.drop_cache(self.subject.model.files)
         seconds, model = timed(with_lora(model).merge_and_unload)
-        need = compute + edited * 2 / 3 * (self.reading + self.writing / self.nbytes)
+        need = compute + edited * 2 / 3 * (self.reading + self.writing)
         yield self.check("merging a LoRA", seconds, need, same_weights(model, plain))
 
     def resize_and_release(self) -> Iterator[Check]:
@@ -82,15 +84,6 @@ class Trial:
         seconds, outputs = steady(lambda: [step() for step in steps for _ in range(TURN)], 1)
         need = self.reference.nbytes * self.loading + TURN * self.compute
         yield self.check(f"switching, with {TURN} passes", seconds / 2, need, outputs[0])
-
-
-def write_seconds(path: Path, nbytes: int) -> float:
-    """Into the page cache, as far as the kernel allows: no contender waits for the disk either."""
-    piece = os.urandom(16 * machine.MIB)
-    with path.open("wb") as file:
-        seconds, written = timed(lambda: sum(file.write(piece) for _ in range(0, nbytes, len(piece))))
-    path.unlink()
-    return seconds * nbytes / written
 
 
 def with_lora(model: torch.nn.Module) -> peft.PeftModel:

@@ -97,7 +97,7 @@ class Reference:
     """The plain model's part in a comparison: the right output, the bytes that a step needs, and its compute time."""
 
     def __init__(self, subject: Subject, prepare: Prepare) -> None:
-        model = subject.plain()
+        model = self.model = subject.plain()
         self.step = prepare(model, subject.device)
         used: set[torch.Tensor] = set()
 
