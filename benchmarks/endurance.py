@@ -67,7 +67,7 @@ def lives(chosen: Sequence[Subject], count: int) -> Check:
 
 
 def checks(settings: Settings) -> Iterator[Check]:
-    llama = Subject("llama", models.narrow_llama(settings.dir, 4, sharded=True))
+    llama = Subject("llama", models.narrow_llama(settings.dir, 2, sharded=True))
     share = settings.rounds / (5 if settings.small else 1)
     if settings.wants("passes"):
         yield passes(llama, int(5000 * share))
