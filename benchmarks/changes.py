@@ -18,7 +18,7 @@ from benchmarks.subjects import Reference, Subject
 
 NEAR = 1.5
 GRACE = 0.05  # Seconds that any change may take, however few its bytes.
-TURN = 4  # Passes of one component before the other's.
+TURN = 6  # Passes of one component before the other's. With four or fewer, they would share the memory instead.
 
 
 class Trial:
