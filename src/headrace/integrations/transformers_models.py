@@ -71,8 +71,8 @@ def build(
         with torch.device("meta"):
             outline = cls(copy.deepcopy(config), **extra)
         state = foreign.translate(outline, state, checkpoint.path)
-    # Small tensors are read now, since some models' initialisers write to them in place.
-    state = {name: real(each) if _is_small(each) else each for name, each in state.items()}
+    # Small vectors are read now, since some models' initialisers write to them in place.
+    state = {name: real(each) if _is_small_vector(each) else each for name, each in state.items()}
     try:
         with ranks.no_warm_up() if split else nullcontext():
             model, info = cls.from_pretrained(
@@ -94,8 +94,9 @@ def build(
     return model, Match(missing=sorted(info["missing_keys"]), unexpected=sorted(info["unexpected_keys"]))
 
 
-def _is_small(value: object) -> bool:
-    return isinstance(value, Lazy) and value.nbytes < SMALLEST_WEIGHT
+def _is_small_vector(value: object) -> bool:
+    """Not matrices: those of many small experts are stacked, and together may exceed the budget."""
+    return isinstance(value, Lazy) and value.dim() < 2 and value.nbytes < SMALLEST_WEIGHT
 
 
 def _config(
@@ -145,7 +146,7 @@ def _check(model: Any, info: dict[str, Any], path: str, new_head: bool, any_shap
     """transformers only warns of weights that it had to make up. Vectors may be missing: real checkpoints lack some."""
     for name, stored, wanted in () if any_shapes else sorted(info["mismatched_keys"]):
         raise CheckpointError(f"{path}: {name!r} has shape {tuple(stored)}, but the config asks for {tuple(wanted)}.")
-    tensors = model.state_dict()
+    tensors = model.state_dict() if info["missing_keys"] else {}
     missing = [name for name in sorted(info["missing_keys"]) if name in tensors and tensors[name].dim() > 1]
     in_base = [name for name in missing if name.startswith(model.base_model_prefix + ".") and "pooler" not in name]
     if missing := in_base if new_head else missing:

@@ -136,7 +136,7 @@ class Planner:
         """The resident weights, the rings, and the size of the scratch space."""
         room, copies = budget - self._unavoidable, 1 + self.one_memory
         running = self._choice(lambda block: block.running and not block.stream)
-        choices = [*self._choices[:2], running, _outliers(self._free), self._choices[2]]
+        choices = [*self._choices[:2], running, *_outliers(self._free), self._choices[2]]
         first, flowing = next((each for each in choices if _bytes(each[0]) + self._cost(each[1]) <= room), choices[-1])
         scratch = self._scratch(flowing)
         most, ahead = (room - _bytes(first) - scratch) // copies, BLOCKS_AHEAD_OF_A_GPU[0] if from_disk else None
@@ -236,14 +236,17 @@ def _without(blocks: Blocks, names: set[str]) -> list[BlockSize]:
     return [block if len(left) == len(block.weights) else replace(block, weights=left) for block, left in rest if left]
 
 
-def _outliers(blocks: Blocks) -> tuple[Blocks, Blocks]:
-    """Huge blocks to hold, and the blocks that the rings must then fit.
+def _outliers(blocks: Blocks) -> Iterator[tuple[Blocks, Blocks]]:
+    """Huge blocks to hold, and the blocks that the rings must then fit; and then the same for ever fewer of them.
 
     A ring that is big enough for one huge block, such as a head, costs as much as holding the block.
     """
     bound = 2 * _typical(blocks)
-    huge = {each.name for each in blocks if each.in_ring > bound and each.need is Need.ORDERED and not each.stream}
-    return [each for each in blocks if each.name in huge and each.running], [e for e in blocks if e.name not in huge]
+    used = [each for each in blocks if each.need is Need.ORDERED and each.uses and not each.stream]
+    while bound and (huge := {each.name for each in used if each.in_ring > bound}):
+        held = [each for each in blocks if each.name in huge and each.running]
+        yield held, [each for each in blocks if each.name not in huge]
+        bound *= 2
 
 
 def _typical(blocks: Blocks) -> int:
