@@ -235,3 +235,24 @@ def test_a_dict_of_modules_shares_one_budget(device, tmp_path):
             same(models[name](x), plain[name].to(device)(x))
     assert headrace.handle(models) is headrace.handle(models["b"]) is handle
     assert max(handle.stats().peak_ram_bytes, handle.stats().peak_vram_bytes) <= 8 * LAYER
+
+
+def test_a_slow_disk_gets_a_lean_ring_until_computation_takes_the_time(twins, monkeypatch):
+    monkeypatch.setattr("headrace.runtime.waiting.SHORTEST_LOOK", 0)
+    pair = twins(lambda: Net(32), budget=0.5)
+    if pair.device.type != "cpu":
+        pytest.skip("a GPU's rings are lean whenever a disk feeds it")
+    ledger, deep = pair.handle._record.ledger, pair.handle.plan.disk_bytes_per_pass
+    ledger.disk_speed.add(10**8, 1.0)
+
+    def wait(*_):
+        ledger.stall_seconds += 100
+
+    with pair.model.register_forward_hook(wait):
+        pair.agree(times=3)
+    assert pair.handle.plan.disk_bytes_per_pass <= deep - 4 * LAYER
+    ledger.stall_seconds, pair.handle._engine.governor._waiting._waited = 0.0, 0.0
+    with pair.model.register_forward_hook(lambda *_: time.sleep(0.2)):
+        pair.agree(times=3)
+    assert pair.handle.plan.disk_bytes_per_pass == deep
+    pair.within_budget()

@@ -27,13 +27,13 @@ SMALLEST_STAGING = 64 << 10
 Blocks = Sequence[BlockSize]
 
 
-def block_limit(total: int, budgets: Mapping[Tier, int]) -> int:
+def block_limit(total: int, budgets: Mapping[Tier, int], lean: bool) -> int:
     """The size above which a module is split into finer blocks. Every byte of ring is one that is not resident."""
     on_device = next(iter(budgets.values()))
     if total <= on_device:
         return max(total // 8, 1)
     room = min(budgets.values()) if total > sum(budgets.values()) else on_device
-    return min(LARGEST_GOOD_BLOCK, 1 << max(room // 6, 1).bit_length() - 1)
+    return min(LARGEST_GOOD_BLOCK, 1 << max(room // (64 if lean else 6), 1).bit_length() - 1)
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Planner:
     """Whether the device's memory is RAM, and yet weights are copied to it. Each ring is then there twice."""
     staged: bool = True
     """Whether reads for a GPU pass through RAM."""
+    lean: bool = False
+    """Whether the disk is so slow that only bytes count. Two small blocks then keep it busy."""
 
     def plan(self, device: str, budgets: Mapping[Tier, int], options: Mapping[Tier, str] | None = None) -> Plan:
         """`budgets` go from the fastest tier down. `options` names the option behind each, if it is not the tier."""
@@ -140,7 +142,9 @@ class Planner:
         first, flowing = next((each for each in choices if _bytes(each[0]) + self._cost(each[1]) <= room), choices[-1])
         scratch = self._scratch(flowing)
         most, ahead = (room - _bytes(first) - scratch) // copies, BLOCKS_AHEAD_OF_A_GPU[0] if from_disk else None
-        rings = _good_rings(flowing, self._rings_for(flowing), room, most, ahead)
+        rings = _good_rings(flowing, least := self._rings_for(flowing), room, most, ahead)
+        if self.lean:
+            rings = rings._replace(ordered=min(rings.ordered, least.ordered + _typical(flowing)))
         names = {block.name for block in first}
         ranked = sorted(
             (block for block in self._free if not block.stream),

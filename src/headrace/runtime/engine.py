@@ -177,7 +177,7 @@ class Engine:
             gate.watch()
 
     def _block_limit(self, room: Mapping[Tier, int]) -> int:
-        return planner.block_limit(self.governor.budgets.weights, room)
+        return planner.block_limit(self.governor.budgets.weights, room, self.governor.is_lean)
 
     def refresh(self) -> None:
         """Look at the model afresh, and plan for what is there."""

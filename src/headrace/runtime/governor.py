@@ -15,6 +15,7 @@ from headrace.runtime.options import Options
 from headrace.runtime.shortage import bytes_wanted
 from headrace.runtime.store import Store
 from headrace.runtime.turns import Turns
+from headrace.runtime.waiting import Waiting
 from headrace.transfer.ledger import Claim
 
 log = logging.getLogger("headrace")
@@ -34,6 +35,7 @@ class Governor:
         self.store, self._publish, self.on_pressure = store, publish, options.on_pressure
         self.budgets = Budgets(options, store.backend, store.residence.second, store.ledger)
         self.activations = Activations(store.backend, self.budgets.gauge(self.budgets.top))
+        self._waiting = Waiting(store.ledger)
         self.plan: Plan
         self.paused = False
         """Whether memory was released, so that the next pass must bring it back."""
@@ -52,6 +54,10 @@ class Governor:
         """Whether running out of memory in this pass is likely enough to prepare for."""
         return self.activations.is_new or (self._is_tight and (self._calm < CALM_PASSES or self._is_slow))
 
+    @property
+    def is_lean(self) -> bool:
+        return self._waiting.is_most_of_the_time
+
     # Plans
 
     def room(self, uncounted: Mapping[Tier, int] | None = None) -> dict[Tier, int]:
@@ -68,7 +74,9 @@ class Governor:
         sizes = [
             each.measure(alone or each.component in turns.running, turns.weight(each.component)) for each in blocks
         ]
-        planner = Planner(sizes, fixed, self.store.together, backend.shares_ram, self.store.residence.staged)
+        planner = Planner(
+            sizes, fixed, self.store.together, backend.shares_ram, self.store.residence.staged, self.is_lean
+        )
         chosen = dict(room)
         while True:
             try:
@@ -146,9 +154,11 @@ class Governor:
         expected = self.activations.expected(self._turns.running) if self.activations.measurable else (0, True)
         if expected != self.budgets.activations or self.activations.is_new:
             self.budgets.activations, self._next_look = expected, 0.0
-        return turned or self.paused
+        slowed = self.budgets.top is Tier.RAM and self._waiting.begin_pass()
+        return turned or slowed or self.paused
 
     def end_pass(self) -> None:
+        self._waiting.end_pass()
         if self.activations.end_pass():
             self._next_look = 0.0
         if self._squeeze is not None:

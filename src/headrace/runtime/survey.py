@@ -70,7 +70,7 @@ def survey(
         return Proposal(governor, inventory, sites, blocks, tables, more_tables, room, plan)
 
     with suppress(BudgetError):
-        return cut(planner.block_limit(budgets.weights, room), whole_if_compiled=True)
+        return cut(planner.block_limit(budgets.weights, room, governor.is_lean), whole_if_compiled=True)
     try:
         return cut(0, whole_if_compiled=False)
     except BudgetError as error:

@@ -7,6 +7,7 @@ import torch
 
 from headrace.backends import Backend
 from headrace.transfer.journal import Journal
+from headrace.transfer.reader import Speedometer
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Ledger:
         self.offload_device: torch.device | None = None
         self.bytes_read = self.bytes_to_device = self.misses = 0
         self.stall_seconds = 0.0
-        self.journal = Journal()
+        self.journal, self.disk_speed = Journal(), Speedometer()
         self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def gauge(self, device: torch.device) -> Gauge:

@@ -23,7 +23,7 @@ from headrace.transfer.workers import Job, Workers
 PIECE = 16 << 20
 BOUNCE = 2 << 20
 THREADS = 2 if (os.cpu_count() or 1) <= 4 else 4
-MEMORY = 0.95
+SMALLEST_TIMED, FADE = 1 << 20, 0.95
 SLOWER_THAN_RAM = 2e9
 """In bytes a second, for one thread. From a disk that is slower, the page cache's copy is worth the CPU's time."""
 
@@ -31,13 +31,25 @@ Watch = Callable[[int], AbstractContextManager[object]]
 """Is given the size of a read, and is open for as long as that takes."""
 
 
+class Speedometer:
+    """How fast one thread's latest reads from the disk were. Small ones tell only of its latency."""
+
+    def __init__(self) -> None:
+        self._nbytes = self._seconds = 0.0
+
+    def add(self, nbytes: int, seconds: float) -> None:
+        if nbytes >= SMALLEST_TIMED:
+            self._nbytes, self._seconds = FADE * self._nbytes + nbytes, FADE * self._seconds + seconds
+
+    def is_below(self, bytes_a_second: float) -> bool:
+        return self._nbytes < bytes_a_second * self._seconds
+
+
 class Reader:
-    def __init__(self, mode: str) -> None:
-        self._mode = mode
+    def __init__(self, mode: str, speed: Speedometer | None = None) -> None:
+        self._mode, self._speed = mode, speed or Speedometer()
         self._workers = Workers("read", THREADS)
         self._local = threading.local()
-        self._nbytes = self._seconds = 0.0
-        """Of the latest direct reads, the older ones counting less."""
         self._chance = random.Random()
 
     def read(
@@ -64,16 +76,20 @@ class Reader:
         with watch(len(out)):
             if out.device != CPU:
                 gds.read(file, offset, out)
-            elif self._prefers_cache(file, offset, len(out)) or not self._read_direct(file, offset, out):
+            elif self._is_quicker_from_cache(file, offset, len(out)):
                 file.read_into(as_memory(out), offset)
+            else:
+                began = time.perf_counter()
+                if self._mode == "buffered" or not self._read_direct(file, offset, out):
+                    file.read_into(as_memory(out), offset)
+                self._speed.add(len(out), time.perf_counter() - began)
         file.check_unchanged()
 
-    def _prefers_cache(self, file: File, offset: int, nbytes: int) -> bool:
-        if self._mode in ("buffered", "direct"):
-            return self._mode == "buffered"
-        # Asking for a page fetches it, so a different one is asked for each time.
-        pages = (offset + self._chance.randrange(nbytes) for _ in range(2))
-        return self._nbytes < SLOWER_THAN_RAM * self._seconds and all(disk.is_cached(file.fd, at) for at in pages)
+    def _is_quicker_from_cache(self, file: File, offset: int, nbytes: int) -> bool:
+        if self._mode in ("buffered", "direct") or not self._speed.is_below(SLOWER_THAN_RAM):
+            return False
+        # Asking for a page fetches it, so different ones are asked for each time.
+        return all(disk.is_cached(file.fd, offset + self._chance.randrange(nbytes)) for _ in range(2))
 
     def _read_direct(self, file: File, offset: int, out: torch.Tensor) -> bool:
         """False if the file system refuses, or if a read came back short."""
@@ -82,11 +98,7 @@ class Reader:
                 self._local.bounce = memoryview(host.map_pages(BOUNCE))
             read = _read_in_place if (out.data_ptr() - offset) % PAGE == 0 else _read_bounced
             try:
-                began = time.perf_counter()
-                whole = read(fd, offset, as_memory(out), self._local.bounce)
-                self._seconds = MEMORY * self._seconds + time.perf_counter() - began
-                self._nbytes = MEMORY * self._nbytes + len(out)
-                return whole
+                return read(fd, offset, as_memory(out), self._local.bounce)
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.ENOTSUP):
                     raise file.read_error(error) from error

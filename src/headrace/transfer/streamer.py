@@ -48,7 +48,7 @@ class Streamer:
     def __init__(self, backend: Backend, ledger: Ledger, reader: str) -> None:
         self._backend, self._ledger, self._journal = backend, ledger, ledger.journal
         self._journal.readers.clear()  # After a fork, those threads are gone.
-        self._reader, self._copier = Reader(reader), Workers("copy", 1)
+        self._reader, self._copier = Reader(reader, ledger.disk_speed), Workers("copy", 1)
         self.route = Route.RAM if not backend.has_vram else Route.STRAIGHT if reader == "gds" else Route.STAGED
         self._staging: Ring | None = None
         self._landing: Ring | None = None
