@@ -156,6 +156,15 @@ def test_transformers_models_read_only_routed_experts(device, tmp_path, name, im
     assert headrace.handle(model).stats().bytes_read - read < size_of(plain) / 4
 
 
+def test_small_experts_are_not_read_while_loading(tmp_path):
+    cls, sizes = transformers.Qwen3MoeForCausalLM, {"hidden_size": 128, "moe_intermediate_size": 64, "vocab_size": 128}
+    cls(cls.config_class(**sizes, num_experts=64, num_attention_heads=4, num_hidden_layers=2)).save_pretrained(tmp_path)
+    plain, model = cls.from_pretrained(tmp_path), headrace.from_pretrained(tmp_path, ram="min", device="cpu")
+    assert headrace.handle(model).stats().bytes_spilled == 0
+    with torch.no_grad():
+        same(model(torch.tensor([[3]])).logits, plain(torch.tensor([[3]])).logits)
+
+
 def test_packed_tables_that_fit_are_widened_by_the_row(twins):
     def build():
         return nn.Sequential(nn.Embedding(8192, WIDTH), Net(1, lambda: FusedExperts("grouped")))

@@ -225,7 +225,7 @@ def test_storage_dtype_is_checked():
     ],
 )
 def test_scaled_fp8_checkpoints(device, tmp_path, monkeypatch, suffix, dtype, block):
-    monkeypatch.setattr("headrace.checkpoint.packed.values_at_a_time", lambda _: 50 * WIDTH)
+    monkeypatch.setattr("headrace.checkpoint.packed.values_at_a_time", lambda *_: 50 * WIDTH)
     stored, values = scaled_state(Net(2).state_dict(), suffix, dtype, block)
     stored |= {"scaled_fp8": torch.zeros(2).to(E4M3), "head.input_scale": torch.ones(())}
     stored["head.k_scale"] = torch.ones(())
@@ -321,7 +321,7 @@ def test_gguf_types_equal_the_gguf_package(device, tmp_path, kind):
 
 
 def test_packed_tensors_stay_packed_through_fusion_and_rearrangement(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "values_at_a_time", lambda _: 3000)
+    monkeypatch.setattr(source, "values_at_a_time", lambda *_: 3000)
     values = write_gguf(tmp_path / "file", {name: torch.randn(4, 32, 64) for name in "ab"}, "Q4_0")
     for change in (
         lambda state: torch.cat([state["a"], state["b"]], 1).bfloat16(),

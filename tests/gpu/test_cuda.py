@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import WIDTH, Layer, Net, same
+from helpers import LAYER, WIDTH, Layer, Net, same, save
 from test_compile import compile_in_place
 from torch import nn
 
@@ -127,3 +127,22 @@ def test_generating_with_a_static_cache(device, tmp_path, vram):
     expected = plain.to(device).generate(ids, **settings)
     for _ in range(2):
         same(model.generate(ids, cache_implementation="static", **settings), expected)
+
+
+def test_a_dtensor_streams_on_a_mesh_of_one_gpu(device, tmp_path):
+    from torch.distributed import tensor
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    plain, x = Net(), torch.randn(3, WIDTH, device=device)
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with headrace.empty_weights():
+            model = Net()
+        styles = {"layers.*.up": ColwiseParallel(), "layers.*.down": RowwiseParallel()}
+        parallelize_module(model, tensor.init_device_mesh("cuda", (1,)), styles)
+        handle = headrace.offload(model, checkpoint=save(plain, tmp_path / "net"), vram=6 * LAYER, ram=6 * LAYER)
+        with torch.no_grad():
+            torch.testing.assert_close([model(x), model(x)], [plain.to(device)(x)] * 2)
+        assert handle.stats().bytes_to_device > 24 * LAYER >= 4 * handle.stats().peak_vram_bytes
+    finally:
+        torch.distributed.destroy_process_group()

@@ -16,6 +16,7 @@ __all__ = [
     "Event",
     "Stamp",
     "backend_for",
+    "casts_in_kernels",
     "has_opaque_addresses",
     "redirects",
     "resolve_device",
@@ -58,6 +59,11 @@ def resolve_device(value: str | int | torch.device, option: str = "device") -> t
 
 def backend_for(device: torch.device, pin: bool) -> Backend:
     return BACKENDS[device.type](device, pin)
+
+
+def casts_in_kernels(device: torch.device) -> bool:
+    """Whether an operator there takes tensors of mixed dtypes as they are, without wide copies of them."""
+    return BACKENDS.get(device.type) is CudaBackend
 
 
 def has_opaque_addresses(device: torch.device) -> bool:

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from headrace.backends import fp8
+from headrace.backends import casts_in_kernels, fp8
 from headrace.checkpoint.packed import ByRows, Packed, Plane, from_halves
 from headrace.checkpoint.source import Cast, Source
 from headrace.errors import OptionError
@@ -43,7 +43,7 @@ def _values(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A new fp32 tensor. Only CUDA is asked for an fp8 type: other devices have none, or convert it slowly."""
     if not is_fp8(dtype):
         return codes.to(torch.float32, copy=True)
-    if codes.is_cuda:
+    if casts_in_kernels(codes.device):
         return codes.view(dtype).float()
     if dtype == E5M2:  # The upper half of an fp16.
         return codes.view(torch.int8).short().bitwise_left_shift_(8).view(torch.float16).float()
@@ -57,12 +57,14 @@ def _values(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _widen(
     dtype: torch.dtype, out: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor | None = None, span: int = 1
 ) -> None:
-    values, columns = _values(codes, dtype), out.shape[1]
+    in_place = is_fp8(dtype) and casts_in_kernels(out.device)  # Any wider type holds an fp8 value exactly.
+    values, columns = out.copy_(codes.view(dtype)) if in_place else _values(codes, dtype), out.shape[1]
     if scales is not None and columns % span:
         values.mul_(scales[:, :, None].expand(-1, -1, span).flatten(1)[:, :columns])
     elif scales is not None:
         values.view(len(values), -1, span).mul_(scales[:, :, None])
-    out.copy_(values)
+    if not in_place:
+        out.copy_(values)
 
 
 def narrowed(source: Source, dtype: torch.dtype, columns: int, storage: torch.dtype) -> Source:

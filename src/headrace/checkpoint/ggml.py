@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.backends import casts_in_kernels
 from headrace.checkpoint.packed import Packed, Plane
 from headrace.checkpoint.source import Source
 
@@ -125,6 +126,13 @@ class Format(NamedTuple):
     def _widen(self, out: Tensor, blocks: Tensor) -> None:
         codes, scales, offsets = self.decode(blocks.view(torch.uint8))
         groups = out.view(*scales.shape, -1)
+        if casts_in_kernels(out.device):  # With an offset the product is exact, so a fused add rounds the same.
+            factors = codes.view(torch.int8).view(groups.shape), scales[..., None]
+            if offsets is None:
+                torch.mul(*factors, out=groups)
+            else:
+                torch.addcmul(offsets[..., None], *factors, out=groups)
+            return
         values = groups if out.dtype == torch.float32 else torch.empty_like(groups, dtype=torch.float32)
         values.view(codes.shape).copy_(codes.view(torch.int8))  # The CPU converts signed bytes many times as fast.
         values.mul_(scales[..., None])

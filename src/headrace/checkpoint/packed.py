@@ -64,7 +64,7 @@ class ByRows(Source):
         tables = [
             _aligned(data, plane.dtype).view(-1, plane.width) for data, plane in zip(inputs, self.planes, strict=True)
         ]
-        step = max(values_at_a_time(out.device) // self.columns, 1)
+        step = max(values_at_a_time(out.device, isinstance(self, Packed)) // self.columns, 1)
         for low in range(first, last, step):
             high = min(low + step, last)
             parts = [

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 import torch
 
+from headrace.backends import casts_in_kernels
 from headrace.checkpoint.file import File, Range
 from headrace.checkpoint.layout import CPU, LINE, Layout, as_memory, empty_bytes
 from headrace.errors import CheckpointError
@@ -19,8 +20,10 @@ PART = 8 << 20
 Fetch = Callable[["Stored"], torch.Tensor]
 
 
-def values_at_a_time(device: torch.device) -> int:
-    """For widening: few enough for the CPU's cache, and on a GPU enough to be worth the launches."""
+def values_at_a_time(device: torch.device, widening: bool = False) -> int:
+    """Few enough for the CPU's cache, and on a GPU enough to be worth the launches."""
+    if widening and casts_in_kernels(device):  # No fp32 copy is made there.
+        return 1 << 25
     return 1 << 20 if device.type == "cpu" else 1 << 22
 
 
@@ -248,7 +251,7 @@ class Rearranged(Source):
         out = empty_bytes(self.nbytes, device) if out is None else out
         for (place, layout), source in zip(self.pieces, self.inputs, strict=True):
             dim = max(range(len(layout.shape)), key=lambda dim: layout.stride[dim] * (layout.shape[dim] > 1))
-            step = max(values_at_a_time(device) // max(layout.stride[dim], 1), 1)
+            step = max(values_at_a_time(device, self.packed) // max(layout.stride[dim], 1), 1)
             for at in range(0, layout.shape[dim], step):
                 some = layout.narrow(dim, at, step)
                 start, end = some.extent
