@@ -6,7 +6,7 @@ import sys
 import time
 import timeit
 import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
@@ -16,17 +16,12 @@ import torch
 import headrace
 from benchmarks import models, report, steps
 from benchmarks.__main__ import DEFAULT_DIRECTORY
+from benchmarks.checks import timed
 from headrace.backends import backend_for
 from headrace.transfer.journal import Journal
 
 Row = tuple[str, str, bool]
 """The target, what was measured, and whether that meets it."""
-
-
-def seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 def forecast(directory: Path, small: bool) -> Iterator[Row]:
@@ -41,7 +36,7 @@ def forecast(directory: Path, small: bool) -> Iterator[Row]:
     step, handle, passes = steps.decode(model, "cpu"), headrace.handle(model), 5
     step()
     before = handle.stats().bytes_read
-    taken = median(seconds(step) for _ in range(passes))
+    taken = median(timed(step)[0] for _ in range(passes))
     read = (handle.stats().bytes_read - before) / passes
     error = plan.disk_bytes_per_pass / read - 1
     yield "Its bytes are within 5%", f"{error:+.1%} of {read / 1e9:.2f} GB", abs(error) <= 0.05
@@ -55,7 +50,7 @@ def overhead(small: bool) -> Iterator[Row]:
 
     def timed(traced: bool) -> float:
         with handle.trace() if traced else nullcontext():
-            return seconds(step)
+            return timed(step)[0]
 
     # Neighbours are compared, each first in turn, so that drift cancels.
     pairs = [{each: timed(each) for each in (at % 2 == 0, at % 2 == 1)} for at in range(4 if small else 30)]
@@ -86,7 +81,7 @@ def growth(passes: int = 2000) -> Iterator[Row]:
 
 def start_up() -> Iterator[Row]:
     command = [sys.executable, "-m", "headrace", "--help"]
-    taken = median(seconds(lambda: subprocess.run(command, check=True, capture_output=True)) for _ in range(7))
+    taken = median(timed(lambda: subprocess.run(command, check=True, capture_output=True))[0] for _ in range(7))
     yield "`headrace --help` answers in 0.3 s", f"{taken:.2f} s", taken <= 0.3
 
 

@@ -6,8 +6,12 @@ from typing import TYPE_CHECKING, Any
 from headrace.errors import BudgetError, CheckpointError, HeadraceError, OptionError
 
 if TYPE_CHECKING:
-    from headrace.api import Handle, Plan, Stats, empty_weights, from_pretrained, handle, offload, open_checkpoint, plan
+    from headrace.api import from_pretrained, handle, offload, open_checkpoint, plan
+    from headrace.planning.plan import Plan
     from headrace.redirect import redirect_cuda
+    from headrace.runtime.empty import empty_weights
+    from headrace.runtime.handle import Handle
+    from headrace.runtime.stats import Stats
 
 __all__ = [
     "BudgetError",
@@ -25,12 +29,19 @@ __all__ = [
     "plan",
     "redirect_cuda",
 ]
+_OUTSIDE_THE_API = {
+    "Handle": "runtime.handle",
+    "Plan": "planning.plan",
+    "Stats": "runtime.stats",
+    "empty_weights": "runtime.empty",
+    "redirect_cuda": "redirect",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `headrace --help` does not import torch.
     if name in __all__:
-        return getattr(import_module("headrace.redirect" if name == "redirect_cuda" else "headrace.api"), name)
+        return getattr(import_module(f"headrace.{_OUTSIDE_THE_API.get(name, 'api')}"), name)
     raise AttributeError(f"module 'headrace' has no attribute {name!r}")
 
 

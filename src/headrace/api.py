@@ -15,27 +15,12 @@ from headrace.errors import OptionError
 from headrace.insight import page, perfetto
 from headrace.insight.forecast import Forecast, forecast, parse_speeds
 from headrace.integrations import foreign, outline, pretrained, ranks, self_managed, targets
-from headrace.planning.plan import Plan
 from headrace.runtime import loading
 from headrace.runtime.attach import attach, engine_of
-from headrace.runtime.empty import empty_weights
 from headrace.runtime.handle import Handle
 from headrace.runtime.options import NAMES, Options
 from headrace.runtime.preview import Preview
-from headrace.runtime.stats import Stats
 from headrace.runtime.trace import WRITERS
-
-__all__ = [
-    "Handle",
-    "Plan",
-    "Stats",
-    "empty_weights",
-    "from_pretrained",
-    "handle",
-    "offload",
-    "open_checkpoint",
-    "plan",
-]
 
 WRITERS.update({".html": page.render, ".json": perfetto.render})
 

@@ -28,7 +28,7 @@ class Gathered(Stored):
     def gather(self, out: torch.Tensor | None = None) -> torch.Tensor:
         """The bytes from where they lie scattered, which is read a little at a time."""
         device = CPU if out is None else out.device
-        return self.scattered._in_steps(device, lambda leaf: leaf.from_files().to(device), out)
+        return self.scattered.in_steps(device, lambda leaf: leaf.from_files().to(device), out)
 
     def from_files(self) -> torch.Tensor:
         return super().from_files() if self.is_written else self.gather()

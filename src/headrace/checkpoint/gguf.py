@@ -6,9 +6,9 @@ import struct
 from pathlib import Path
 from typing import Any
 
+from headrace.checkpoint.faults import DAMAGED, MAX_HEADER_BYTES, MAX_TENSORS, UNFINISHED, bad_tensor, quote
 from headrace.checkpoint.file import Entry, File, Range
 from headrace.checkpoint.ggml import FORMATS
-from headrace.checkpoint.safetensors import DAMAGED, MAX_HEADER_BYTES, MAX_TENSORS, UNFINISHED, bad_tensor, quote
 from headrace.errors import CheckpointError
 
 MAGIC = b"GGUF"

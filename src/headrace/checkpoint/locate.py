@@ -7,8 +7,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from headrace.checkpoint import gguf, pickled, safetensors
+from headrace.checkpoint.faults import MAX_HEADER_BYTES, quote, some
 from headrace.checkpoint.file import File
-from headrace.checkpoint.safetensors import MAX_HEADER_BYTES, quote
 from headrace.errors import CheckpointError
 
 _INDEX_NAME = re.compile(r"\.(safetensors|bin)(\.[^.]+)?\.index(\.[^.]+)?\.json$", re.IGNORECASE)
@@ -81,23 +81,18 @@ def _choose(folder: Path, variant: str | None) -> str:
     candidates = _of_variant(indexes, variant) or _of_variant(files, variant)
     if not candidates:
         raise CheckpointError(
-            f"{folder}: no weights of the variant {variant!r}. It has {_listing(indexes + files)}: "
+            f"{folder}: no weights of the variant {variant!r}. It has {some(indexes + files)}: "
             "name one of them, or change the variant."
         )
     if all(_SHARD_NAME.search(name) and not name.endswith(".gguf") for name in candidates):
-        raise CheckpointError(f"{folder}: the index of {_listing(candidates)} is missing. Download the model again.")
+        raise CheckpointError(f"{folder}: the index of {some(candidates)} is missing. Download the model again.")
     if len(candidates) > 1:
-        raise CheckpointError(f"{folder}: several checkpoints are here: {_listing(candidates)}. Name one of them.")
+        raise CheckpointError(f"{folder}: several checkpoints are here: {some(candidates)}. Name one of them.")
     return candidates[0]
 
 
 def _of_variant(names: list[str], variant: str | None) -> list[str]:
     return [name for name in names if not variant or re.search(rf"\.{re.escape(variant)}[.-]", name)]
-
-
-def _listing(names: list[str], limit: int = 10) -> str:
-    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(map(quote, names[:limit])) + rest
 
 
 def _read_index(path: Path) -> dict[str, str]:

@@ -12,9 +12,9 @@ import torch
 
 from headrace import torch_private
 from headrace.checkpoint import overwrite
+from headrace.checkpoint.faults import DAMAGED, MAX_HEADER_BYTES, MAX_TENSORS, UNFINISHED, bad_tensor, quote
 from headrace.checkpoint.file import File, Range
 from headrace.checkpoint.layout import Layout
-from headrace.checkpoint.safetensors import DAMAGED, MAX_HEADER_BYTES, MAX_TENSORS, UNFINISHED, bad_tensor, quote
 from headrace.checkpoint.subclass import inner_names
 from headrace.errors import CheckpointError
 

@@ -5,14 +5,12 @@ A file is 8 bytes of header length, that many bytes of JSON, and then the tensor
 
 import json
 import math
-import reprlib
 from typing import Any
 
+from headrace.checkpoint.faults import DAMAGED, MAX_HEADER_BYTES, MAX_TENSORS, UNFINISHED, bad_tensor, quote
 from headrace.checkpoint.file import Entry, File, Range
 from headrace.errors import CheckpointError
 
-MAX_HEADER_BYTES = 100 * 2**20
-MAX_TENSORS = 1_000_000
 MAX_DIMENSIONS = 64
 _INT64_LIMIT = 2**63
 _LENGTH_BYTES = 8
@@ -42,18 +40,6 @@ _DTYPES = {
 }
 
 _UNREAD = {b"\x89HDF": "HDF5", b"\x93NUMPY": "a NumPy array", b"\x1f\x8b\x08": "gzip", b"tjgg": "GGML", b"lmgg": "GGML"}
-DAMAGED = "The file is damaged: download or save it again."
-UNFINISHED = "The download or copy was probably not finished: fetch the file again."
-
-_short = reprlib.Repr()
-_short.maxstring = 160
-_short.maxlevel = 2
-
-
-def quote(value: object) -> str:
-    """Something found in a file, made short and safe to show in a terminal."""
-    text = _short.repr(value)
-    return text if len(text) <= 200 else text[:197] + "..."
 
 
 def read_header(file: File) -> tuple[dict[str, Entry], dict[str, str]]:
@@ -157,10 +143,6 @@ def _is_text(value: object) -> bool:
 
 def _are_counts(values: object) -> bool:
     return isinstance(values, list) and all(type(value) is int and 0 <= value < _INT64_LIMIT for value in values)
-
-
-def bad_tensor(file: File, name: str, cause: str, fix: str = DAMAGED) -> CheckpointError:
-    return CheckpointError(f"{file.name}: tensor {quote(name)} {cause}. {fix}")
 
 
 def _entry(file: File, name: str, fields: object, data_start: int) -> Entry:

@@ -244,9 +244,9 @@ class Rearranged(Source):
         return Rearranged(pieces, self.nbytes // before.itemsize * after.itemsize)
 
     def evaluate(self, device: torch.device, fetch: Fetch, out: torch.Tensor | None = None) -> torch.Tensor:
-        return super().evaluate(device, fetch, out) if not self.packed else self._in_steps(device, fetch, out)
+        return super().evaluate(device, fetch, out) if not self.packed else self.in_steps(device, fetch, out)
 
-    def _in_steps(self, device: torch.device, fetch: Fetch, out: torch.Tensor | None) -> torch.Tensor:
+    def in_steps(self, device: torch.device, fetch: Fetch, out: torch.Tensor | None) -> torch.Tensor:
         """Widens a little at a time, so that the whole is never there twice."""
         out = empty_bytes(self.nbytes, device) if out is None else out
         for (place, layout), source in zip(self.pieces, self.inputs, strict=True):

@@ -8,6 +8,7 @@ from typing import Any
 import diffusers
 import torch
 
+from headrace.checkpoint.faults import some
 from headrace.checkpoint.opened import Checkpoint
 from headrace.errors import CheckpointError, OptionError
 from headrace.integrations import foreign, quantization
@@ -53,11 +54,11 @@ def build(
 
     match = loading.match_state(model, state, strict=False, where=checkpoint.path, versions={})
     if match.missing:
-        raise CheckpointError(f"{checkpoint.path} lacks {loading.some(match.missing)}, which {cls.__name__} needs.")
+        raise CheckpointError(f"{checkpoint.path} lacks {some(match.missing)}, which {cls.__name__} needs.")
     ignored = cls._keys_to_ignore_on_load_unexpected or ()
     match.unexpected = [key for key in match.unexpected if not any(re.search(each, key) for each in ignored)]
     if match.unexpected:
-        log.warning("%s has no place for %s.", cls.__name__, loading.some(match.unexpected))
+        log.warning("%s has no place for %s.", cls.__name__, some(match.unexpected))
     for each in find_tensors({"": model}, match.values, {}):
         if each.value is not each.tensor:
             put(each.tensor, each.slots, each.value)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
-from headrace.checkpoint.safetensors import quote
+from headrace.checkpoint.faults import quote
 from headrace.errors import CheckpointError, HeadraceError, OptionError
 
 _WRONG_BASE = "Check that it was trained for this model."

@@ -9,6 +9,7 @@ import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from headrace.checkpoint.faults import some
 from headrace.checkpoint.lazy import Lazy, is_packed, real
 from headrace.checkpoint.opened import Checkpoint
 from headrace.checkpoint.scales import refuse_other_formats
@@ -16,7 +17,7 @@ from headrace.errors import CheckpointError, OptionError
 from headrace.integrations import foreign, llama_cpp, quantization, ranks
 from headrace.integrations.hub import Repository
 from headrace.runtime.inventory import SMALLEST_WEIGHT
-from headrace.runtime.loading import Match, some
+from headrace.runtime.loading import Match
 from headrace.runtime.options import NAMES, refuse_unknown
 
 _FOR_THE_LOADER = (

@@ -46,7 +46,7 @@ def parse_size(option: str, value: object, words: tuple[str, ...] = ("auto", "mi
 def format_size(nbytes: float) -> str:
     """Rounded up, so that a size that is given as enough is enough."""
     for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if nbytes >= scale:
+        if nbytes * 10_000 > 9_999 * scale:  # What would round up to 1000.0 takes the next unit.
             digits = 2 if nbytes < 10 * scale else 1
             return f"{-(-int(nbytes) * 10**digits // scale) / 10**digits:.{digits}f} {unit}"
     return f"{int(nbytes)} B"

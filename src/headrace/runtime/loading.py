@@ -14,6 +14,7 @@ from torch import nn
 
 from headrace import torch_private
 from headrace.checkpoint.assemble import copy_as
+from headrace.checkpoint.faults import some
 from headrace.checkpoint.layout import CPU, Layout
 from headrace.checkpoint.lazy import Lazy, from_source, real, recipe_of
 from headrace.checkpoint.opened import Checkpoint
@@ -86,7 +87,7 @@ def match_state(
                 result.values[id(old)] = _for_tensor(old, new.detach())
     refuse_other_formats(result.unexpected, where)
     if errors:
-        raise CheckpointError(f"{where} does not match the model: {some(errors, ' ')}")
+        raise CheckpointError(f"{where} does not match the model: {some(errors, lambda error: error.rstrip('. '))}")
 
     filled = {key for key, _, _, old in entries if id(old) in result.values}  # A tied weight needs only one name.
     result.missing = [key for key in result.missing if key not in filled]
@@ -190,8 +191,3 @@ def _mismatch(where: str, result: Match) -> str:
     wanted = result.missing[0] if result.missing else None
     prefixes = [key.removesuffix(wanted) for key in result.unexpected if wanted and key.endswith("." + wanted)]
     return " ".join([*parts, f"Try prefix={prefixes[0]!r}." if prefixes else "Pass strict=False to load the rest."])
-
-
-def some(items: list[str], separator: str = ", ") -> str:
-    shown = separator.join(repr(item) if separator == ", " else item for item in items[:4])
-    return shown + (f" and {len(items) - 4} more" if items[4:] else "")
