@@ -158,13 +158,11 @@ def test_what_a_language_model_cannot_take_is_refused(llama, tmp_path):
 
 @pytest.mark.parametrize("how", ["interrupt", "closed pipe"])
 def test_an_interrupt_or_a_closed_pipe_is_quiet(tmp_path, how):
-    command = [
-        *COMMAND,
-        "run",
-        save(tmp_path, tiny_model(max_position_embeddings=10**5)),
-        "a",
-        "--max-new-tokens=99999",
-    ]
+    tiny_model(max_position_embeddings=10**5).save_pretrained(tmp_path)
+    # Words with spaces between them: older versions of transformers hold text back until its word ends.
+    words = {"a": 0} | {f"Ġw{index}": index for index in range(1, 28)}
+    transformers.GPT2Tokenizer(vocab=words, merges=[]).save_pretrained(tmp_path)
+    command = [*COMMAND, "run", tmp_path, "a", "--max-new-tokens=99999"]
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job passes on "ignore".
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     signal.signal(signal.SIGINT, previous)

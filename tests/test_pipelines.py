@@ -173,13 +173,16 @@ def test_lora_tiling_and_a_step_cache_afterwards(both, folders, tmp_path):
     diffusers.FluxPipeline.save_lora_weights(tmp_path, peft.get_peft_model_state_dict(donor))
     pipelines = both("flux")
     pictures = [draw(pipelines[0])]
-    for step in (
+    steps = [
         lambda pipe: pipe.load_lora_weights(tmp_path, adapter_name="style"),
         lambda pipe: pipe.set_adapters("style", 3.0),
         lambda pipe: (pipe.fuse_lora(lora_scale=0.5), pipe.unload_lora_weights()),
         lambda pipe: pipe.vae.enable_tiling(),
-        lambda pipe: pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=100.0)),
-    ):
+    ]
+    # Without this, diffusers itself cannot start a cache in a pipeline that has run.
+    if hasattr(diffusers.HookRegistry, "invalidate_child_registries_cache"):
+        steps.append(lambda pipe: pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=100.0)))
+    for step in steps:
         for pipeline in pipelines:
             step(pipeline)
         pictures.append(draw(pipelines[0]))

@@ -221,7 +221,8 @@ def test_the_doctor_ends_with_its_self_test_and_leaves_nothing(tmp_path):
     assert result.exit_code == 0 and answer["ok"] and not list(tmp_path.iterdir())
     assert found.keys() >= {"RAM", "container", "cpu", "disk", "direct I/O", "huge pages", "bus"}
     assert list(found)[-1] == "self-test" and found["self-test"].startswith("passed")
-    assert torch.__version__ in found["versions"] and "no such" in command("doctor", tmp_path / "nope").stderr
+    assert f"torch {torch.__version__.partition('+')[0]}" in found["versions"]
+    assert "no such" in command("doctor", tmp_path / "nope").stderr
 
 
 def test_the_doctor_gives_a_fix_for_each_problem(tmp_path, monkeypatch):
