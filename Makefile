@@ -5,8 +5,12 @@
 PYTHON ?= python3
 TORCH ?= $(if $(shell command -v nvidia-smi),,torch==2.13.0)
 BIN := .venv/bin
+# Each lower bound in pyproject.toml, as an exact version.
+WANTED_oldest = $(shell grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/')
+WANTED_newest = --upgrade --upgrade-strategy eager
 
-.PHONY: demo test test-quantized lint install-transformers install-dev
+.PHONY: demo test test-quantized test-oldest test-newest lint
+.PHONY: install-transformers install-dev install-oldest install-newest
 
 demo: install-transformers
 	$(BIN)/headrace run HuggingFaceTB/SmolLM2-1.7B-Instruct "Explain how a water mill works." --ram 1GB
@@ -20,6 +24,11 @@ test-quantized: install-dev
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/quantized torchao optimum-quanto bitsandbytes ninja
 	PYTHONPATH=.venv/quantized HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 tests/test_pickled.py tests/test_formats.py
 
+# The two ends of what pyproject.toml admits. Each has an environment of its own, and ignores TORCH.
+test-oldest test-newest: test-%: install-%
+	OMP_NUM_THREADS=1 .venv/$*/bin/pytest -n 2 tests --ignore tests/gpu
+	OMP_NUM_THREADS=1 .venv/$*/bin/pytest -n 2 tests/gpu
+
 lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,6 +39,10 @@ lint: install-dev
 install-transformers install-dev: install-%: $(BIN)/pip
 	$(if $(TORCH),$(BIN)/pip install --quiet '$(TORCH)')
 	$(BIN)/pip install --quiet -e '.[$*]'
+
+install-oldest install-newest: install-%:
+	$(PYTHON) -m venv .venv/$*
+	.venv/$*/bin/pip install --quiet $(WANTED_$*) -e '.[dev]'
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

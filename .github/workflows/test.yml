@@ -6,6 +6,24 @@ permissions:
   contents: read
 
 jobs:
+  bounds:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { versions: oldest, python: "3.11" }
+          - { versions: newest, python: "3.13" }
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      - run: make test-${{ matrix.versions }}
+
   test:
     strategy:
       fail-fast: false
