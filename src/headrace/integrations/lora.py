@@ -67,8 +67,9 @@ def _add_to_model(model: Any, source: str, name: str, scale: float) -> None:
 
     if report.unexpected_keys:
         raise CheckpointError(f"{source}: tensor {quote(min(report.unexpected_keys))} matches no module. {_WRONG_BASE}")
-    if report.missing_keys:
-        raise CheckpointError(f"{source}: there is no tensor for {quote(min(report.missing_keys))}. {_WRONG_BASE}")
+    # Some versions of transformers also report the tensors of the adapters that were loaded before.
+    if missing := [key for key in report.missing_keys if name in key.split(".")]:
+        raise CheckpointError(f"{source}: there is no tensor for {quote(min(missing))}. {_WRONG_BASE}")
     if scale != 1:
         layers = [layer for layer in model.modules() if isinstance(layer, LoraLayer) and name in layer.scaling]
         if not layers:

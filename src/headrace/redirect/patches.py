@@ -14,7 +14,7 @@ from headrace.backends import redirects
 
 class Patches(contextlib.ExitStack):
     def put(self, owner: Any, name: str, value: Any) -> None:
-        if isinstance(owner, type) and name not in vars(owner):  # It is inherited.
+        if not hasattr(owner, name) or (isinstance(owner, type) and name not in vars(owner)):  # New, or inherited.
             self.callback(delattr, owner, name)
         else:
             self.callback(setattr, owner, name, getattr(owner, name))

@@ -116,6 +116,9 @@ def install(patches: Patches) -> None:
         get_rng_state_all=lambda: [get_rng_state()],
         set_rng_state_all=lambda new_states: set_rng_state(next(iter(new_states))),
     )
+    # In torch 2.11, `fork_rng` makes a device of "cuda", gets the target, and asks the target's module for these.
+    for function in () if is_gpu() else (get_rng_state, set_rng_state):
+        patches.put(torch.cpu, function.__name__, function)
     patches.replace(torch.cuda.nvtx, range_push=nothing, range_pop=nothing, mark=nothing)
     patches.put(torch.cuda, "default_generators", private.default_generators(target()))
     generator = torch.Generator
