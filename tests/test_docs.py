@@ -27,7 +27,10 @@ from headrace.insight import speeds
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
-PAGES_NOT_RUN = {"ranks.md": "it needs several processes, and has tests of its own"}
+PAGES_NOT_RUN = {
+    "ranks.md": "it needs several processes, so test_ranks.py runs it",
+    "platforms.md": "it needs two GPUs, so gpu/test_second_gpu.py runs it",
+}
 COMMANDS_NOT_RUN = {
     "pip install ": "it needs the network, and changes the environment",
     "make ": "it installs, and runs these tests",

@@ -1,8 +1,12 @@
 """A second GPU as a tier. The tests of experts and of random use run with one too."""
 
+from pathlib import Path
+
 import pytest
 import simgpu
 import torch
+from doc_examples import examples_in
+from doc_stand_ins import chat_model
 from helpers import LAYER, Net, Twins, same, size_of
 from test_experts import *  # noqa: F403
 from test_random_use import *  # noqa: F403
@@ -124,6 +128,16 @@ def test_components_take_turns_out_of_the_second_gpu(device, tmp_path):
         for name in ["text", *["denoiser"] * 6, "vae"] * 2:
             same(parts.models[name](parts.x), parts.plain[name](parts.x))
     assert parts.handle.stats().bytes_read == read
+
+
+def test_the_example_in_the_docs(device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    chat_model(tmp_path / "MODEL")
+    names = {}
+    (example,) = examples_in((Path(__file__).parents[2] / "docs/platforms.md").read_text("utf-8"))
+    exec(example.text.replace("cuda:", f"{device.type}:"), names)
+    assert list(headrace.handle(names["model"]).plan.budgets) == ["vram", "vram2", "ram"]
+    assert names["model"](torch.tensor([[1]], device=device)).logits.isfinite().all()
 
 
 @pytest.mark.parametrize("to", ["cpu", 1])

@@ -1,5 +1,6 @@
 """What tests/test_ranks.py runs on every rank: all the checks in one launch, as starting ranks takes seconds."""
 
+import contextlib
 import copy
 import io
 import json
@@ -11,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from doc_examples import examples_in
 from helpers import LAYER, WIDTH, Net, same, save, size_of
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -279,6 +281,20 @@ def a_traced_stage():
     run_stage(pipe.build_stage(RANK, torch.device("cpu")), plain, handle)
 
 
+@check
+def the_examples_in_the_docs():
+    names, page = {}, (Path(__file__).parents[2] / "docs/ranks.md").read_text("utf-8")
+    with contextlib.chdir(FOLDER):
+        for example in examples_in(page):
+            if example.is_python:
+                exec(example.text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "llama"), names)
+    assert isinstance(names["model"].model.layers[0].mlp.up_proj.weight, DTensor)
+    with torch.no_grad():
+        expected = names["net"](torch.ones(8, 512))
+    if RANK == 1:
+        close(names["output"], expected)
+
+
 def a_failing_rank_ends_the_other():
     """Rank 1's checkpoint is cut short in the middle of the work."""
     plain, model, _ = sharded()
@@ -288,13 +304,12 @@ def a_failing_rank_ends_the_other():
     agree(model, plain)
 
 
-distributed.init_process_group(
-    "gloo",
-)
+distributed.init_process_group("gloo")
 MESH = init_device_mesh("cpu", (2,))
 for function in CHECKS:
     torch.manual_seed(0)
     function()
     print(function.__name__, flush=True)
 print("all passed", flush=True)
+torch.manual_seed(0)
 a_failing_rank_ends_the_other()
