@@ -1,10 +1,16 @@
 """These tests run on CUDA where there is one, and otherwise on the simulated GPU."""
 
+import gc
+
 import pytest
 import simgpu
 import torch
 
 REAL = torch.cuda.is_available()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each test collects garbage, which need not look at the imported libraries again.
 
 
 @pytest.fixture

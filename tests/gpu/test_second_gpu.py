@@ -9,6 +9,7 @@ from doc_examples import examples_in
 from doc_stand_ins import chat_model
 from helpers import LAYER, Net, Twins, same, size_of
 from test_experts import *  # noqa: F403
+from test_experts import KINDS, route
 from test_random_use import *  # noqa: F403
 from test_turns import Parts
 
@@ -106,6 +107,17 @@ def test_edits_follow_weights_from_tier_to_tier(device, tmp_path):
     assert pair.handle.plan.budgets["vram"] == 8 * LAYER
 
 
+def test_a_cast_of_experts_keeps_every_budget(twins):
+    pair = twins(KINDS["grouped"], budget=0.3)
+    route(pair, range(16), times=2)
+    for model in pair:
+        model.half()
+    pair.x = pair.x.half()
+    route(pair, range(16), times=2)
+    pair.within_budget()
+    assert pair.handle.stats().peak_vram2_bytes <= pair.handle.plan.budgets["vram2"]
+
+
 def test_releasing_saving_and_removing(device, tmp_path):
     pair = four_tiers(device, tmp_path)
     pair.agree()
@@ -147,6 +159,9 @@ def test_a_model_may_move_away_and_back(device, tmp_path, to):
         for model in pair:
             model.to(place)
         pair.agree(pair.x.to(place))
+        assert pair.handle.plan.budgets.get("vram") == {"cpu": None, f"{device.type}:1": 10 * LAYER}.get(
+            str(place), 8 * LAYER
+        )
     assert pair.handle.stats().vram2_bytes == 10 * LAYER
 
 
@@ -158,7 +173,8 @@ def test_a_model_may_move_away_and_back(device, tmp_path, to):
         ({"offload_device": "cpu"}, "RAM and disk are always used"),
         ({"offload_device": "second"}, "offload_device='second' is not a device"),
         ({"offload_device": None, "vram": {0: "1GB", 1: "1GB"}}, "Pass offload_device="),
-        ({"offload_device": 1, "vram": "0=1GB,1"}, "is not a size"),
+        ({"offload_device": 1, "vram": "0=1GB,1"}, "is not a size for each GPU"),
+        ({"offload_device": 1, "vram": {0: "1GB", "cpu": "2GB"}}, "ram='2GB'"),
     ],
 )
 def test_bad_devices_are_refused_before_anything_changes(device, options, message):

@@ -125,6 +125,16 @@ def only_scattered_shards_are_spilled_and_only_once():
 
 
 @check
+def shards_that_stay_are_not_spilled_and_bad_arguments_are_named():
+    for options in ({}, {"dtype": "bf16"}, {"storage_dtype": "fp8"}):
+        model = headrace.from_pretrained(FOLDER / "llama", tp_plan="auto", ram="1GB", **options)
+        assert headrace.handle(model).stats().bytes_spilled == 0
+    for name, value in (("tp_plan", False), ("tp_size", 3), ("distributed_config", {"tp_szie": 2})):
+        with pytest.raises(headrace.OptionError, match=name):
+            headrace.from_pretrained(FOLDER / "llama", **{name: value})
+
+
+@check
 def state_dict_resize_and_remove():
     plain, model, handle = sharded()
     same(whole(model.state_dict()), dict(plain.state_dict()))

@@ -1,10 +1,11 @@
 """Bytes that lie scattered in their file, such as some columns of a matrix, brought together once in a spill file."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
 
-from headrace.checkpoint.file import Range
+from headrace.checkpoint.file import File, Range
 from headrace.checkpoint.layout import CPU
 from headrace.checkpoint.source import Rearranged, Source, Stored
 from headrace.checkpoint.spill import Spill
@@ -29,6 +30,9 @@ class Gathered(Stored):
         """The bytes from where they lie scattered, which is read a little at a time."""
         device = CPU if out is None else out.device
         return self.scattered.in_steps(device, lambda leaf: leaf.from_files().to(device), out)
+
+    def files(self) -> Iterator[File]:
+        return self.scattered.files()
 
     def from_files(self) -> torch.Tensor:
         return super().from_files() if self.is_written else self.gather()

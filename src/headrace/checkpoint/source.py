@@ -62,7 +62,8 @@ class Source:
             yield from source.leaves()
 
     def files(self) -> Iterator[File]:
-        return (piece.file for leaf in self.leaves() for piece in leaf.ranges)
+        for source in self.inputs:
+            yield from source.files()
 
     def parts(self) -> Iterator[tuple[int, "Source"]]:
         """The source in small pieces, each with its offset; or whole, if it cannot be cut."""
@@ -126,6 +127,9 @@ class Stored(Source):
 
     def leaves(self) -> Iterator["Stored"]:
         yield self
+
+    def files(self) -> Iterator[File]:
+        return (piece.file for piece in self.ranges)
 
     def evaluate(self, device: torch.device, fetch: Fetch, out: torch.Tensor | None = None) -> torch.Tensor:
         return fetch(self) if out is None else out.copy_(fetch(self))

@@ -51,10 +51,18 @@ def config_for(given: dict[str, Any], cls: type, config: Any) -> Any:
     if split is not None and given:
         raise OptionError("Give either distributed_config= or tp_plan= and tp_size=, not both.")
     if split is None:
-        split = {"tp_size": distributed.get_world_size(), **given}
+        plan, count = given.get("tp_plan", "auto"), distributed.get_world_size()
+        if plan != "auto" and not isinstance(plan, dict):
+            raise OptionError(f"tp_plan={plan!r} is neither 'auto' nor a dict. Leave it out not to split the model.")
+        if given.get("tp_size", count) != count:
+            raise OptionError(f"tp_size={given['tp_size']!r} is not the number of ranks, {count}. Leave it out.")
+        split = {"tp_size": count, **given}
         if hasattr(DistributedConfig, "ep_size") and _experts_divide(config.get_text_config(), split["tp_size"]):
             split["ep_size"] = split["tp_size"]  # Newer versions leave experts out of the tensor-parallel plan.
-    split = DistributedConfig(**split) if isinstance(split, dict) else split
+    try:
+        split = DistributedConfig(**split) if isinstance(split, dict) else split
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"distributed_config cannot be used: {error}") from error
     if max(split.fsdp_size or 1, getattr(split, "dp_replicate_size", None) or 1) > 1:
         raise OptionError("FSDP holds its own weights, so they cannot be streamed. Use tp_plan='auto' instead.")
     if split.tp_size > 1 and not isinstance(split.tp_plan, dict):

@@ -106,7 +106,7 @@ def _config(
     """The config with the user's overrides, and the arguments that are not overrides."""
     config = arguments.pop("config", None)
     if isinstance(config, transformers.PreTrainedConfig):
-        return config, arguments
+        return copy.deepcopy(config), arguments  # Loading changes it.
     file = repository.file if from_metadata else None
     folder, within = (file.parent, {"gguf_file": file.name}) if file else (config or repository.folder / subfolder, {})
     try:

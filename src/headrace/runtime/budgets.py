@@ -43,6 +43,8 @@ class Budgets:
     def configure(self, options: Options) -> None:
         self._headroom = options.headroom
         self.asked: dict[Tier, Size] = {tier: getattr(options, tier) for tier in self.devices}
+        if self._backend.device == options.offload_device:  # The model has been moved there.
+            self.asked[self.top] = options.vram2
         self.names = {tier: tier.option for tier in self.asked}
         """The option that each budget comes from."""
         if self._backend.shares_ram:

@@ -38,6 +38,7 @@ def fetch(
 
 
 def _evaluate(source: Source, out: torch.Tensor) -> torch.Tensor:
-    for start, part in source.parts():
+    would_be_written = any(isinstance(leaf, Gathered) and not leaf.is_written for leaf in source.leaves())
+    for start, part in [(0, source)] if would_be_written else source.parts():
         part.evaluate(out.device, lambda leaf: leaf.from_files().to(out.device), out[start : start + part.nbytes])
     return out

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, NoReturn
@@ -95,6 +96,8 @@ class Options:
         """None leaves a budget as it is, and so does a `vram` by device that does not name its GPU."""
         sizes: dict[str, Any] = {} if ram is None else {"ram": parse_size("ram", ram)}
         for gpu, size in _by_gpu(vram, self.device).items():
+            if gpu == torch.device("cpu") != self.device:
+                raise OptionError(f"vram has a budget for the CPU. Give that as ram={size!r}.")
             if gpu not in (self.device, self.offload_device):
                 raise OptionError(
                     f"vram has a budget for {gpu}, but the model computes on {self.device}. "
@@ -139,8 +142,11 @@ def _offload_device(value: Any, device: torch.device) -> torch.device | None:
 
 
 def _by_gpu(vram: Any, device: torch.device) -> dict[torch.device, Any]:
-    if isinstance(vram, str) and "=" in vram:  # As it is typed in a terminal: "0=8GB,1=20GB".
-        vram = dict(each.strip().partition("=")[::2] for each in vram.split(","))
+    if isinstance(vram, str) and re.search("[=:]", vram):  # As it is typed in a terminal: "0=8GB,1=20GB".
+        pairs = [re.fullmatch(r"\s*(.+?)\s*[=:]([^=:]*)", each) for each in vram.split(",")]
+        if not all(pairs):
+            raise OptionError(f"vram={vram!r} is not a size for each GPU. Write it like '0=8GB,1=20GB'.")
+        vram = {pair[1]: pair[2] for pair in pairs if pair}
     if not isinstance(vram, Mapping):
         return {} if vram is None else {device: vram}
     return {resolve_device(_gpu(key, device), "vram's key"): size for key, size in vram.items()}

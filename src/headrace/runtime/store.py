@@ -71,6 +71,8 @@ class Store:
             weight.forget_views()
             if weight.cell not in cells and weight.cell.keeper() is weight:
                 weight.cell.disown()
+        for block in self.blocks:
+            block.cargo = None  # It holds the bytes of weights that are leaving, and the expert cache holds the block.
         for index, block in enumerate(blocks):
             block.index = index
             for weight in block.weights:
