@@ -46,6 +46,7 @@ def sweep(subject: Subject, settings: Settings) -> Iterator[Check]:
         for budget in budgets[:: -1 if number % 2 else 1]:
             computes.append(steady(reference.step, 1, device)[0])
             step = subject.inputs.small(subject.offloaded(budget), device)
+            machine.drop_cache(subject.model.files)
             step()  # The second pass has a plan for what the first one used.
             seconds, made = steady(step, PASSES, device)
             samples[budget].append(seconds)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from unittest import mock
 
-from benchmarks import subjects
+from benchmarks import machine, subjects
 from benchmarks.checks import Check, Settings, main, ms, steady
 from benchmarks.spec import MB
 from benchmarks.subjects import Reference
@@ -41,8 +41,9 @@ def checks(settings: Settings) -> Iterator[Check]:
         budget = reference.nbytes // 2
         for rate in RATES if budget <= LONGEST_PASS * min(RATES) else [max(RATES)]:
             step = subject.inputs.small(subject.offloaded(budget), "cpu")
+            machine.drop_cache(subject.model.files)
             with throttled(rate):
-                step()  # The second pass has a plan for what the first one used.
+                steady(step, 1)  # Later passes have a plan for what these used, and for how long they waited.
                 seconds, outputs = steady(step, 2 * settings.rounds)
                 del step
             share = reference.limit(compute, budget, rate) / seconds

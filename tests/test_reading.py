@@ -143,11 +143,11 @@ def test_a_slow_disk_is_spared_what_the_page_cache_has(tmp_path, monkeypatch, ca
 
     monkeypatch.setattr(disk, "read_at", slow)
     out = host.as_tensor(host.map_pages(32 << 20))
-    for at in range(0, 32 << 20, 8 << 20):
-        each.read(Range(file, at, 8 << 20), out, at)[0].wait()
+    for at in range(0, 32 << 20, 4 << 20):
+        each.read(Range(file, at, 4 << 20), out, at)[0].wait()
     each.stop()
     assert bytes(out.numpy()) == content
-    assert direct == [True] + [not cached] * 3
+    assert direct == [True] * 4 + [not cached] * 4
 
 
 def test_ranks_on_one_host_divide_what_is_free(twins, monkeypatch):

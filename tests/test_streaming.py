@@ -243,7 +243,7 @@ def test_a_slow_disk_gets_a_lean_ring_until_computation_takes_the_time(twins, mo
     if pair.device.type != "cpu":
         pytest.skip("a GPU's rings are lean whenever a disk feeds it")
     ledger, deep = pair.handle._record.ledger, pair.handle.plan.disk_bytes_per_pass
-    ledger.disk_speed.add(10**8, 1.0)
+    monkeypatch.setattr(ledger.disk_speed, "is_below", lambda speed: True)
 
     def wait(*_):
         ledger.stall_seconds += 100

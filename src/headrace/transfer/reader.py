@@ -1,10 +1,12 @@
 """Reads file ranges into memory on background threads, past the page cache where the file system allows it."""
 
 import errno
+import math
 import os
 import random
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -23,7 +25,10 @@ from headrace.transfer.workers import Job, Workers
 PIECE = 16 << 20
 BOUNCE = 2 << 20
 THREADS = 2 if (os.cpu_count() or 1) <= 4 else 4
-SMALLEST_TIMED, FADE = 1 << 20, 0.95
+SMALLEST_TIMED = 1 << 20
+"""A smaller read tells only of the disk's latency."""
+TIMING_SHARE = 0.02
+"""Of the time, for seeing whether a disk that is being spared is still slow."""
 SLOWER_THAN_RAM = 2e9
 """In bytes a second, for one thread. From a disk that is slower, the page cache's copy is worth the CPU's time."""
 
@@ -32,17 +37,23 @@ Watch = Callable[[int], AbstractContextManager[object]]
 
 
 class Speedometer:
-    """How fast one thread's latest reads from the disk were. Small ones tell only of its latency."""
+    """The best of one thread's latest reads from the disk. Much else can make a read slow, and nothing fast."""
 
     def __init__(self) -> None:
-        self._nbytes = self._seconds = 0.0
+        self._speeds = deque([math.inf], maxlen=4)
+        self._next_due = 0.0
 
     def add(self, nbytes: int, seconds: float) -> None:
         if nbytes >= SMALLEST_TIMED:
-            self._nbytes, self._seconds = FADE * self._nbytes + nbytes, FADE * self._seconds + seconds
+            self._speeds.append(nbytes / max(seconds, 1e-9))
+            self._next_due = time.perf_counter() + seconds / TIMING_SHARE
 
     def is_below(self, bytes_a_second: float) -> bool:
-        return self._nbytes < bytes_a_second * self._seconds
+        return max(self._speeds.copy()) < bytes_a_second
+
+    @property
+    def is_recent(self) -> bool:
+        return time.perf_counter() < self._next_due
 
 
 class Reader:
@@ -53,40 +64,50 @@ class Reader:
         self._chance = random.Random()
 
     def read(
-        self, piece: Range, out: torch.Tensor, at: int, after: Sequence[Event] = (), watch: Watch = nullcontext
+        self,
+        piece: Range,
+        out: torch.Tensor,
+        at: int,
+        after: Sequence[Event] = (),
+        watch: Watch = nullcontext,
+        once: bool = False,
     ) -> list[Job]:
         """Start reading to `out[at:]`, once `after` have passed. No byte around the range is touched.
 
         It is quickest when the address and the file offset are equally far into a page. If `out` is on a GPU, the
-        bytes go there by GPUDirect Storage.
+        bytes go there by GPUDirect Storage. `once` is for bytes that are waited for, and not read on every pass.
         """
         file, start, nbytes = piece
         end = start + nbytes
         count = -(-nbytes // (PIECE + PIECE // 8))  # Even pieces, so that no thread's turn goes to a scrap.
         cuts = [start, *((start + nbytes * part // count) // PAGE * PAGE for part in range(1, count)), end]
         parts = ((a, out[at + a - start : at + b - start]) for a, b in pairwise(cuts))
-        return [self._workers.submit(partial(self._read, file, a, part, after, watch)) for a, part in parts]
+        return [self._workers.submit(partial(self._read, file, a, part, after, watch, once)) for a, part in parts]
 
     def stop(self) -> None:
         self._workers.stop()
 
-    def _read(self, file: File, offset: int, out: torch.Tensor, after: Sequence[Event], watch: Watch) -> None:
+    def _read(
+        self, file: File, offset: int, out: torch.Tensor, after: Sequence[Event], watch: Watch, once: bool
+    ) -> None:
         for event in after:
             event.synchronize()
         with watch(len(out)):
             if out.device != CPU:
                 gds.read(file, offset, out)
-            elif self._is_quicker_from_cache(file, offset, len(out)):
+            elif self._is_quicker_from_cache(file, offset, len(out), once):
                 file.read_into(as_memory(out), offset)
             else:
                 began = time.perf_counter()
                 if self._mode == "buffered" or not self._read_direct(file, offset, out):
                     file.read_into(as_memory(out), offset)
-                self._speed.add(len(out), time.perf_counter() - began)
+                if not once:  # Fresh memory takes time of its own.
+                    self._speed.add(len(out), time.perf_counter() - began)
         file.check_unchanged()
 
-    def _is_quicker_from_cache(self, file: File, offset: int, nbytes: int) -> bool:
-        if self._mode in ("buffered", "direct") or not self._speed.is_below(SLOWER_THAN_RAM):
+    def _is_quicker_from_cache(self, file: File, offset: int, nbytes: int, once: bool) -> bool:
+        is_slow = self._speed.is_below(SLOWER_THAN_RAM) and self._speed.is_recent
+        if self._mode in ("buffered", "direct") or not (once or is_slow):
             return False
         # Asking for a page fetches it, so different ones are asked for each time.
         return all(disk.is_cached(file.fd, offset + self._chance.randrange(nbytes)) for _ in range(2))

@@ -159,7 +159,9 @@ class Streamer:
                     self._queue.append(load := Load(Cargo([], Route.RAM), started=True, landing=out))
                     at = 0
                     for piece in stored.ranges:
-                        load.reads += self._reader.read(piece, out, at, watch=partial(self._journal.reading, ""))
+                        load.reads += self._reader.read(
+                            piece, out, at, watch=partial(self._journal.reading, ""), once=True
+                        )
                         at += piece.nbytes
                     self._ledger.bytes_read += at
                 else:
