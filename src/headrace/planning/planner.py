@@ -21,7 +21,7 @@ BLOCKS_AHEAD_OF_A_GPU = 1, 2
 EXPERTS_AHEAD = 16
 SMALLEST_GOOD_RING = 64 << 20
 """Below this, a ring of small blocks does not keep a fast disk busy."""
-LARGEST_GOOD_BLOCK = 64 << 20
+SMALLEST_GOOD_BLOCK, LARGEST_GOOD_BLOCK = 16 << 20, 64 << 20
 SMALLEST_STAGING = 64 << 10
 
 Blocks = Sequence[BlockSize]
@@ -33,7 +33,8 @@ def block_limit(total: int, budgets: Mapping[Tier, int], lean: bool) -> int:
     if total <= on_device:
         return max(total // 8, 1)
     room = min(budgets.values()) if total > sum(budgets.values()) else on_device
-    return min(LARGEST_GOOD_BLOCK, 1 << max(room // (64 if lean else 6), 1).bit_length() - 1)
+    limit = room // 64 if lean else min(room // 6, max(room // 24, SMALLEST_GOOD_BLOCK))
+    return 1 << max(min(limit, LARGEST_GOOD_BLOCK), 1).bit_length() - 1
 
 
 @dataclass(frozen=True)
