@@ -20,7 +20,7 @@ from headrace.transfer.ledger import Claim
 
 log = logging.getLogger("headrace")
 
-LOOKING_SHARE = 0.01
+LOOKING_SHARE = 0.003
 """The share of the time that may go into asking how much memory is free."""
 CALM_PASSES = 3
 """After so many with the same plan and size of input, the allocator has what it needs."""
@@ -170,9 +170,8 @@ class Governor:
     def look(self, may_grow: bool) -> dict[Tier, int] | None:
         """See what is free. Returns the room to plan for, if that has changed enough."""
         began, room, top = time.perf_counter(), self.room(), self.budgets.top
-        now = time.perf_counter()
+        free, now = self.budgets.memory(top)[0], time.perf_counter()
         self._next_look = now + (now - began) / LOOKING_SHARE
-        free = self.budgets.memory(top)[0]
         self._is_tight = free < max(2 * self.budgets.activations[0], self._in_use[top] // 8)
         if (short := self._shortfall(room)) and self.on_pressure:
             for tier, nbytes in short.items():
