@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from helpers import WIDTH, Net, same, save
@@ -75,6 +76,11 @@ def test_every_spelling_in_every_place(cuda, redirected, tmp_path):
     assert {tensor.device for tensor in made} == {redirected} == {torch.device(cuda)}
     assert torch.ones(1, device="cpu", pin_memory=True).is_cpu
     assert x.to("meta").is_meta
+
+
+def test_numbers_from_numpy_and_rare_statistics(redirected):
+    assert torch.ones(2).to(numpy.int64(0)).sum() == 2
+    assert torch.cuda.memory_stats()["num_alloc_retries"] == 0
 
 
 def test_the_old_tensor_types(redirected):

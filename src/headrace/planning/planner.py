@@ -1,4 +1,4 @@
-"""Chooses the weights that each tier holds, and the size of each ring.
+"""Chooses the weights that each tier holds, beside its rings.
 
 A pass uses weights in a cycle, so evicting the least recently used would never hit. Instead a fixed subset stays,
 spread evenly over the pass so that there is always something to compute while the rest is on its way.
@@ -6,35 +6,24 @@ spread evenly over the pass so that there is always something to compute while t
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from headrace.errors import BudgetError
 from headrace.planning.plan import BlockSize, Need, Plan, Rings, Tier
+from headrace.planning.rings import (
+    BLOCKS_AHEAD_OF_A_GPU,
+    SMALLEST_GOOD_RING,
+    Blocks,
+    good_rings,
+    least_rings,
+    typical_size,
+)
 from headrace.planning.sizes import format_size
 
 GOLDEN = (5**0.5 - 1) / 2
-BLOCKS_AHEAD = 3
-BLOCKS_AHEAD_OF_A_GPU = 1, 2
-"""In the device's ring and in RAM's, where a disk feeds a GPU. It is so much the slower that only its bytes matter."""
-EXPERTS_AHEAD = 16
-SMALLEST_GOOD_RING = 64 << 20
-"""Below this, a ring of small blocks does not keep a fast disk busy."""
-SMALLEST_GOOD_BLOCK, LARGEST_GOOD_BLOCK = 16 << 20, 64 << 20
 SMALLEST_STAGING = 64 << 10
-
-Blocks = Sequence[BlockSize]
-
-
-def block_limit(total: int, budgets: Mapping[Tier, int], lean: bool) -> int:
-    """The size above which a module is split into finer blocks. Every byte of ring is one that is not resident."""
-    on_device = next(iter(budgets.values()))
-    if total <= on_device:
-        return max(total // 8, 1)
-    room = min(budgets.values()) if total > sum(budgets.values()) else on_device
-    limit = room // 64 if lean else min(room // 6, max(room // 24, SMALLEST_GOOD_BLOCK))
-    return 1 << max(min(limit, LARGEST_GOOD_BLOCK), 1).bit_length() - 1
 
 
 @dataclass(frozen=True)
@@ -119,7 +108,7 @@ class Planner:
         return [each for each in self._free if held(each)], [each for each in self._free if not held(each)]
 
     def _rings_for(self, flowing: Blocks) -> Rings:
-        least = _least_rings(flowing)
+        least = least_rings(flowing)
         return Rings(max(least.ordered, self.together) if least.ordered else 0, least.routed)
 
     def _scratch(self, flowing: Blocks) -> int:
@@ -143,9 +132,9 @@ class Planner:
         first, flowing = next((each for each in choices if _bytes(each[0]) + self._cost(each[1]) <= room), choices[-1])
         scratch = self._scratch(flowing)
         most, ahead = (room - _bytes(first) - scratch) // copies, BLOCKS_AHEAD_OF_A_GPU[0] if from_disk else None
-        rings = _good_rings(flowing, least := self._rings_for(flowing), room, most, ahead)
+        rings = good_rings(flowing, least := self._rings_for(flowing), room, most, ahead)
         if self.lean:
-            rings = rings._replace(ordered=min(rings.ordered, least.ordered + _typical(flowing)))
+            rings = rings._replace(ordered=min(rings.ordered, least.ordered + typical_size(flowing)))
         names = {block.name for block in first}
         ranked = sorted(
             (block for block in self._free if not block.stream),
@@ -181,7 +170,7 @@ class Planner:
         return _take(self._wanted_below(resident), budgets[Tier.VRAM2]) if Tier.VRAM2 in budgets else set()
 
     def _least_staging(self, resident: set[str], second: set[str]) -> Rings:
-        least = _least_rings(_without(self._absent(resident), second))
+        least = least_rings(_without(self._absent(resident), second))
         return Rings(max(least.ordered, SMALLEST_STAGING), least.routed) if self.staged else Rings()
 
     def _fill_ram(self, resident: set[str], second: set[str], room: int) -> tuple[set[str], Rings]:
@@ -192,7 +181,7 @@ class Planner:
         elif _bytes(wanted) + SMALLEST_STAGING <= room:  # The ring is only for loading.
             rings = Rings(min(room - _bytes(wanted), SMALLEST_GOOD_RING), 0)
         else:
-            rings = _good_rings(wanted, self._least_staging(resident, second), room, room, BLOCKS_AHEAD_OF_A_GPU[1])
+            rings = good_rings(wanted, self._least_staging(resident, second), room, room, BLOCKS_AHEAD_OF_A_GPU[1])
         return _take(wanted, room - sum(rings)), rings
 
 
@@ -246,35 +235,9 @@ def _outliers(blocks: Blocks) -> Iterator[tuple[Blocks, Blocks]]:
 
     A ring that is big enough for one huge block, such as a head, costs as much as holding the block.
     """
-    bound = 2 * _typical(blocks)
+    bound = 2 * typical_size(blocks)
     used = [each for each in blocks if each.need is Need.ORDERED and each.uses and not each.stream]
     while bound and (huge := {each.name for each in used if each.in_ring > bound}):
         held = [each for each in blocks if each.name in huge and each.running]
         yield held, [each for each in blocks if each.name not in huge]
         bound *= 2
-
-
-def _typical(blocks: Blocks) -> int:
-    """The size of the block that holds the median byte, leaving out the two largest (embedding and head)."""
-    sizes = sorted(block.in_ring for block in blocks if block.need is Need.ORDERED)
-    sizes = sizes[:-2] if len(sizes) > 4 else sizes
-    half = sum(sizes) / 2
-    return next((size for size in sizes if (half := half - size) <= 0), 0)
-
-
-def _least_rings(blocks: Blocks) -> Rings:
-    ordered, routed = ([each.in_ring for each in blocks if each.need is need] for need in (Need.ORDERED, Need.ROUTED))
-    return Rings(max(ordered, default=0), max(routed, default=0))
-
-
-def _good_rings(blocks: Blocks, least: Rings, room: int, most: int, ahead: int | None) -> Rings:
-    """Rings that keep the link busy, as far as that takes no great share of `room`, and together at most `most`."""
-    typical = _typical(blocks)
-    everything = sum(block.in_ring for block in blocks if block.need is Need.ORDERED)
-    ideal = max(least.ordered + (ahead or BLOCKS_AHEAD) * typical, min(SMALLEST_GOOD_RING, room // 4))
-    if ahead is None:  # A deeper ring rides out uneven blocks, and is worth it where it adds little to a pass.
-        ideal = max(ideal, min(least.ordered + 2 * BLOCKS_AHEAD * typical, (everything - room) // 16))
-    ordered = max(min(ideal, max(least.ordered + typical, room // 3), everything), least.ordered)
-    routed = max(min(EXPERTS_AHEAD * least.routed, room // 8), least.routed)
-    ordered = max(min(ordered, most - least.routed), 0)
-    return Rings(ordered, max(min(routed, most - ordered), 0))

@@ -37,7 +37,8 @@ def reset_peaks(device: object = None) -> None:
 
 def stats(device: object = None) -> dict[str, int]:
     now = {f"{kind}_bytes.all.current": nbytes for kind, nbytes in usage().items()}
-    return now | {f"{kind}_bytes.all.peak": peak(kind) for kind in ("allocated", "reserved")}
+    peaks = {f"{kind}_bytes.all.peak": peak(kind) for kind in ("allocated", "reserved")}
+    return Counter(now | peaks)  # CUDA's other counts, such as of retries, are zero.
 
 
 def free_and_total(device: object = None) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy
 import torch
 
 from headrace.backends import redirects
@@ -25,7 +26,9 @@ def mapped(device: Any) -> Any:
     if isinstance(device, str):
         is_cuda = device.partition(":")[0] == "cuda"
     else:
-        is_cuda = type(device) is int or (isinstance(device, torch.device) and device.type == "cuda")
+        is_cuda = type(device) in (int, numpy.int32, numpy.int64) or (
+            isinstance(device, torch.device) and device.type == "cuda"
+        )
     return redirects[-1] if is_cuda else device
 
 

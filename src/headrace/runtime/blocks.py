@@ -8,7 +8,7 @@ from torch import nn
 
 from headrace import torch_private
 from headrace.planning.plan import BlockSize, Need
-from headrace.planning.planner import LARGEST_GOOD_BLOCK
+from headrace.planning.rings import LARGEST_GOOD_BLOCK
 from headrace.runtime.selection import Roots
 from headrace.runtime.weights import Slot, Weight
 from headrace.transfer.cargo import Cargo

@@ -17,8 +17,8 @@ from headrace.backends import Backend, backend_for
 from headrace.checkpoint.cell import Cell
 from headrace.checkpoint.spill import Spill
 from headrace.errors import BudgetError, HeadraceError
-from headrace.planning import planner
 from headrace.planning.plan import Plan, Tier
+from headrace.planning.rings import block_limit
 from headrace.runtime.gate import Gate, gate_of
 from headrace.runtime.governor import Governor
 from headrace.runtime.inventory import SMALLEST_WEIGHT, Inventory, find_tensors, refuse_unusable
@@ -177,7 +177,7 @@ class Engine:
             gate.watch()
 
     def _block_limit(self, room: Mapping[Tier, int]) -> int:
-        return planner.block_limit(self.governor.budgets.weights, room, self.governor.is_lean)
+        return block_limit(self.governor.budgets.weights, room, self.governor.is_lean)
 
     def refresh(self) -> None:
         """Look at the model afresh, and plan for what is there."""

@@ -9,8 +9,8 @@ import torch
 
 from headrace.checkpoint.cell import Cell
 from headrace.errors import BudgetError
-from headrace.planning import planner
 from headrace.planning.plan import Plan, Tier
+from headrace.planning.rings import block_limit
 from headrace.runtime.blocks import Block, Site, Tree, group
 from headrace.runtime.gate import is_compiled
 from headrace.runtime.governor import Governor
@@ -70,7 +70,7 @@ def survey(
         return Proposal(governor, inventory, sites, blocks, tables, more_tables, room, plan)
 
     with suppress(BudgetError):
-        return cut(planner.block_limit(budgets.weights, room, governor.is_lean), whole_if_compiled=True)
+        return cut(block_limit(budgets.weights, room, governor.is_lean), whole_if_compiled=True)
     try:
         return cut(0, whole_if_compiled=False)
     except BudgetError as error:
