@@ -103,6 +103,13 @@ def test_a_larger_budget_only_adds():
     assert plans[0].rings[Tier.RAM].ordered < 200 * MB
 
 
+def test_more_ram_never_makes_a_gpu_read_more():
+    planner = planner_for([[34 * MB, 8 * MB, 8 * MB, 34 * MB]] * 32)
+    budgets = ({Tier.VRAM: 1000 * MB, Tier.RAM: ram * MB} for ram in range(600, 2400, 50))
+    reads = [planner.plan("cuda", each).disk_bytes_per_pass for each in budgets]
+    assert reads == sorted(reads, reverse=True) and reads[0] > reads[-1] == 0
+
+
 @given(st.lists(st.integers(0, 7), min_size=2, max_size=12))
 def test_any_order_that_repeats_is_foreseen(cycle):
     order = Order(range(8))

@@ -107,10 +107,14 @@ def offload(target: Any, *, checkpoint: Any = None, prefix: str = "", strict: bo
     roots = targets.roots_of(target)
     if checkpoint is None and prefix:
         raise OptionError("prefix= selects tensors of a checkpoint, but no checkpoint= is given.")
-    found, is_part = loading.Match(), targets.is_stage(target)
+    found, parts = loading.Match(), targets.parts_of(target)
     with torch.inference_mode(False), torch.no_grad():
         for name, each in _by_component(checkpoint, roots).items():
-            found.include(name, loading.match(roots[name], each, prefix or "", strict, foreign.translate, is_part))
+            is_stage = targets.is_stage(parts[name])
+            match = loading.match(roots[name], each, prefix or "", strict, foreign.translate, is_part=is_stage)
+            if is_stage:
+                targets.refuse_renumbered(parts[name], match.unexpected)
+            found.include(name, match)
     result = attach(roots, parsed, found.values)
     if checkpoint is not None:
         result.missing_keys, result.unexpected_keys = found.missing, found.unexpected

@@ -141,6 +141,8 @@ def operator_name(operator: Any) -> str:
 
 def written_arguments(operator: Any) -> list[tuple[int, str]]:
     """The position and name of each argument that an operator writes to."""
+    if operator.namespace == "c10d" and operator._schema.name.endswith("_"):  # Their schemas do not say so.
+        return [(0, operator._schema.arguments[0].name)]
     arguments = enumerate(operator._schema.arguments)
     return [(at, argument.name) for at, argument in arguments if argument.alias_info and argument.alias_info.is_write]
 

@@ -201,7 +201,7 @@ def replicated_weights_and_refusals():
     with pytest.raises(headrace.CheckpointError, match="has no value"):
         model.weight.sum()
     headrace.offload(model, checkpoint=saved(plain), device="cpu")
-    same(model.weight.to_local(), plain.weight)
+    same(model.weight.to_local().detach(), plain.weight.detach())
 
 
 @check
@@ -289,6 +289,39 @@ def a_traced_stage():
     module = pipe.get_stage_module(RANK)
     handle = headrace.offload(module, checkpoint=saved(plain), strict=False, ram=4 * LAYER, device="cpu")
     run_stage(pipe.build_stage(RANK, torch.device("cpu")), plain, handle)
+
+
+@check
+def collectives_write_to_streamed_weights():
+    def gather(weight):
+        distributed.all_gather([weight, torch.empty_like(weight)], weight.clone())
+
+    def later(weight):
+        distributed.all_reduce(weight.data, async_op=True).wait()
+
+    for collective in (lambda weight: distributed.broadcast(weight, 0), distributed.all_reduce, gather, later):
+        torch.manual_seed(RANK)
+        plain = Net()
+        handle = headrace.offload(model := copy.deepcopy(plain), ram=4 * LAYER, device="cpu")
+        with torch.no_grad():
+            for weight in (*model.parameters(), *plain.parameters()):
+                collective(weight)
+            handle.release()
+            same(model(x := torch.randn(2, WIDTH)), plain(x))
+
+
+@check
+def a_renumbered_stage_is_refused_and_stages_may_share_a_budget():
+    plain = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(8)))
+    renumbered, kept = (
+        PipelineStage(copy.deepcopy(part), RANK, 2, torch.device("cpu"))
+        for part in (nn.Sequential(*list(plain)[4:]), plain[4:])
+    )
+    with pytest.raises(headrace.CheckpointError, match="from 0") if RANK else contextlib.nullcontext():
+        headrace.offload(renumbered, checkpoint=saved(plain), device="cpu")
+    headrace.offload({"a": kept, "b": Net()}, checkpoint={"a": saved(plain)}, ram="min", device="cpu")
+    assert headrace.handle(kept)
+    same(kept.submod(x := torch.randn(2, WIDTH)), plain[4:](x))
 
 
 @check

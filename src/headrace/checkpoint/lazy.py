@@ -223,16 +223,23 @@ def _compute(func: Any, *args: Any, **kwargs: Any) -> Any:
         value = values[id(lazy)] = lazy._layout.view(lazy._cell.edit(whole))
         stands_for[id(value)] = lazy
 
-    def swap(item: Any) -> Any:
-        return [values.get(id(each), each) for each in item] if isinstance(item, list) else values.get(id(item), item)
-
+    swap = functools.partial(_swapped, values)
     result = func(*map(swap, args), **{name: swap(item) for name, item in kwargs.items()})
     return tree_map_only(torch.Tensor, lambda each: stands_for.get(id(each), each), result) if stands_for else result
 
 
+def _swapped(values: dict[int, torch.Tensor], item: Any) -> Any:
+    return [_swapped(values, each) for each in item] if isinstance(item, list) else values.get(id(item), item)
+
+
 def _lazies(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Lazy]:
-    items = [each for item in (*args, *kwargs.values()) for each in (item if isinstance(item, list) else (item,))]
-    return [item for item in items if isinstance(item, Lazy)]
+    found = []
+    for item in (*args, *kwargs.values()):
+        if isinstance(item, Lazy):
+            found.append(item)
+        elif isinstance(item, list):
+            found += _lazies(item, {})
+    return found
 
 
 def _fits(args: Sequence[Any]) -> bool:

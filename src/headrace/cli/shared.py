@@ -41,5 +41,6 @@ def given(**options: Any) -> dict[str, Any]:
 
 def passed_on(context: Context, names: tuple[str, ...] = MODEL_OPTIONS) -> dict[str, Any]:
     """Those of the command's arguments that the user gave."""
-    values = {name: context.params.get(name) for name in names}
-    return given(**{name: value for name, value in values.items() if value is not False and value not in ((), [])})
+    values = ((name, context.params.get(name)) for name in names)
+    values = ((name, list(value) if isinstance(value, tuple) else value) for name, value in values)
+    return given(**{name: value for name, value in values if value is not False and value != []})

@@ -14,9 +14,7 @@ from headrace.errors import HeadraceError, OptionError
 from headrace.integrations import llama_cpp, ranks
 from headrace.integrations.hub import Repository, read_config
 from headrace.runtime.loading import Match
-from headrace.runtime.options import Options
-
-_OTHER_OFFLOADERS = ("device_map", "max_memory", "offload_folder", "offload_buffers", "offload_state_dict")
+from headrace.runtime.options import OF_ACCELERATE, Options, refuse_unknown
 
 
 @dataclass
@@ -28,8 +26,8 @@ class Loaded:
 
 
 def load(source: str | os.PathLike[str], options: Options, arguments: dict[str, Any]) -> Loaded:
-    for name in arguments.keys() & _OTHER_OFFLOADERS:
-        raise OptionError(f"{name}= belongs to accelerate's offloading. Use device=, ram= and vram= instead.")
+    for name in arguments.keys() & OF_ACCELERATE:
+        refuse_unknown(name, ())
     repository, subfolder = resolve(source, arguments)
     if (repository.folder / subfolder / "model_index.json").exists() and not repository.file:
         _refuse_to_split(repository, arguments)

@@ -45,7 +45,13 @@ class Planner:
         top, budget = next(iter(budgets.items()))
         least = (replace(self, together=0) if self.together else self).least_on_device()
         _require((options or {}).get(top, top.value), budget, least)
-        resident, ring, scratch = self._fill_device(budget, self._waits_for_disk(budgets))
+        plan = self._fill(device, budgets, from_disk=False)
+        disk_feeds_a_gpu = top is Tier.VRAM and self.staged and not self.one_memory and plan.disk_bytes_per_pass
+        return self._fill(device, budgets, from_disk=True) if disk_feeds_a_gpu else plan
+
+    def _fill(self, device: str, budgets: Mapping[Tier, int], from_disk: bool) -> Plan:
+        top, budget = next(iter(budgets.items()))
+        resident, ring, scratch = self._fill_device(budget, from_disk)
         rings, below = {top: ring}, dict[str, Tier]()
         if self.one_memory:
             rings[Tier.RAM] = Rings(max(ring.ordered, SMALLEST_STAGING), ring.routed)
@@ -66,12 +72,6 @@ class Planner:
         """The smallest budget for the RAM beside GPUs with these budgets."""
         held = (self._fill_device(budgets[Tier.VRAM], from_disk)[0] for from_disk in (False, True))
         return max(sum(self._least_staging(resident, self._fill_second(resident, budgets))) for resident in held)
-
-    def _waits_for_disk(self, budgets: Mapping[Tier, int]) -> bool:
-        """Whether so much of what a GPU is sent comes from disk that the bus has time to spare."""
-        total = _bytes([block for block in self.blocks if block.running and block.need is not Need.ROWS])
-        has_bus = Tier.VRAM in budgets and not self.one_memory
-        return has_bus and self.staged and 8 * (total - sum(budgets.values())) > max(total - budgets[Tier.VRAM], 0)
 
     @cached_property
     def takes_turns(self) -> bool:

@@ -17,6 +17,7 @@ from headrace.transfer import gds
 
 Pattern = str | type[nn.Module] | nn.Module
 
+OF_ACCELERATE = ("device_map", "max_memory", "offload_folder", "offload_buffers", "offload_state_dict")
 AUTO = Size(word="auto")
 
 _DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
@@ -119,6 +120,8 @@ NAMES = frozenset(field.name for field in fields(Options)) - {"vram2"}
 
 
 def refuse_unknown(name: str, known: Iterable[str]) -> NoReturn:
+    if name in OF_ACCELERATE:
+        raise OptionError(f"{name}= belongs to accelerate's offloading. Use device=, ram= and vram= instead.")
     close = difflib.get_close_matches(name, known, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"headrace's options are: {', '.join(sorted(NAMES))}."
     raise OptionError(f"Unknown option {name!r}. {hint}")
