@@ -1,6 +1,7 @@
 """GPUDirect Storage. On a GPU these are skipped where cuFile refuses the temporary folder."""
 
 import os
+import sys
 
 import pytest
 import simgpu
@@ -8,6 +9,8 @@ import torch
 from helpers import LAYER, Net, Twins
 
 import headrace
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="cuFile needs Linux")
 
 
 @pytest.fixture

@@ -258,10 +258,10 @@ def fsdp_and_hsdp_are_left_to_themselves():
 
 
 def run_stage(stage, plain, handle):
-    x = torch.randn(4, WIDTH)
+    x, schedule = torch.randn(4, WIDTH), ScheduleGPipe(stage, 2)
     with torch.no_grad():
         for _ in range(2):
-            result = ScheduleGPipe(stage, 2).step(*([] if RANK else [x]))
+            result = schedule.step(*([] if RANK else [x]))
             assert not RANK or torch.allclose(result, plain(x), atol=1e-4)
     assert sum(handle.plan.bytes_by_tier().values()) < 0.6 * size_of(plain)
     assert handle.stats().bytes_read and handle.stats().peak_ram_bytes <= 4 * LAYER
