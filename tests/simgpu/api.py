@@ -62,6 +62,10 @@ def default_stream(device: object = None) -> Stream:
     return streams.defaults[streams.index_of(device)]
 
 
+def set_stream(stream: Stream) -> None:
+    streams.local.streams[stream.index] = stream
+
+
 @contextlib.contextmanager
 def stream(stream: Stream | None) -> Iterator[None]:
     stream, current = stream or streams.local.stream, streams.local.streams

@@ -5,6 +5,8 @@ Everything goes through the device's torch module, so the simulated GPU of the t
 
 import contextlib
 import logging
+import math
+import mmap
 import os
 import weakref
 from collections.abc import Sequence
@@ -17,8 +19,8 @@ from headrace.backends.base import Event, Stamp
 
 log = logging.getLogger("headrace")
 
-_pinned: dict[int, int] = {}
-"""The size of each region that this process has pinned, by its address."""
+_pinned: dict[int, mmap.mmap] = {}
+"""By address. Held here, pages cannot be unmapped while they are pinned, whenever Ctrl-C comes."""
 
 
 class CudaBackend:
@@ -43,42 +45,50 @@ class CudaBackend:
         # `pin_memory()` would round up to a power of two, and keep the memory after we drop it.
         pages = host.map_pages(skew + nbytes)
         data = host.as_tensor(pages, skew)
-        if self._pin and self._register(address := data.data_ptr() - skew, len(pages)):
-            # The finalizer holds the pages, so that they are unmapped only after they are unpinned.
-            weakref.finalize(data.untyped_storage(), self._unregister, address, pages, os.getpid()).atexit = False
-        else:
+        if not (self._pin and self._register(data, data.data_ptr() - skew, pages)):
             self.queues_copies = False
         return data
 
-    def _register(self, address: int, nbytes: int) -> bool:
-        if sum(_pinned.copy().values()) + nbytes > host.most_pinned():
+    def _register(self, data: torch.Tensor, address: int, pages: mmap.mmap) -> bool:
+        if (most := host.most_pinned()) < math.inf and sum(map(len, _pinned.copy().values())) + len(pages) > most:
             return False
+        weakref.finalize(data.untyped_storage(), self._unregister, address, os.getpid()).atexit = False
+        _pinned[address] = pages
         portable = 1  # cudaHostRegisterPortable: pinned for every device.
         with self._api.device(self.device):
-            if int(self._api.cudart().cudaHostRegister(address, nbytes, portable)) == 0:
-                _pinned[address] = nbytes
+            if self._succeeded(self._api.cudart().cudaHostRegister(address, len(pages), portable)):
                 return True
-            # The runtime remembers the failure, and the next kernel launch would report it as its own.
-            with contextlib.suppress(RuntimeError):
-                self._probe.add_(1)
+        del _pinned[address]
         log.info("The system refused to pin more memory. Copies from the rest will be slower.")
         self._pin = False
         return False
 
-    def _unregister(self, address: int, pages: object, pid: int) -> None:
-        if pid == os.getpid():  # A forked child must not touch CUDA.
+    def _unregister(self, address: int, pid: int) -> None:
+        if pid == os.getpid() and address in _pinned:  # A forked child must not touch CUDA.
             with self._api.device(self.device):
                 self._copies.synchronize()
-                self._api.cudart().cudaHostUnregister(address)
+                self._succeeded(self._api.cudart().cudaHostUnregister(address))
             del _pinned[address]
 
+    def _succeeded(self, status: Any) -> bool:
+        if int(status):  # The runtime remembers a failure, and the next kernel launch would report it as its own.
+            with contextlib.suppress(RuntimeError):
+                self._probe.add_(1)
+        return not int(status)
+
     def copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], after: Sequence[Event]) -> Event:
-        with self._api.device(self._index), self._api.stream(self._copies):
-            for event in after:
-                self._copies.wait_event(event)
-            for destination, source in pairs:
-                destination.copy_(source, non_blocking=True)
-            return self._record(self._copies)
+        callers = self._api.current_stream(self._index)
+        try:
+            with self._api.device(self._index), self._api.stream(self._copies):
+                for event in after:
+                    self._copies.wait_event(event)
+                for destination, source in pairs:
+                    destination.copy_(source, non_blocking=True)
+                return self._record(self._copies)
+        except KeyboardInterrupt:  # It may have come while the streams were being switched.
+            with self._api.device(self._index):
+                self._api.set_stream(callers)
+            raise
 
     def mark(self) -> Event:
         return self._record(self._current())

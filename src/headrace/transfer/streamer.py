@@ -222,8 +222,12 @@ class Streamer:
         work = partial(_copy, self._backend, self._journal, load.cargo, load.reads, load.staging, landing, after)
         # Handing over to a thread costs more than queueing a copy, so only what would block goes there.
         at_once = self._backend.queues_copies and not load.reads
-        load.copy = Job.finished(work()) if at_once else self._copier.submit(work)
-        load.landing = landing
+        try:
+            load.copy, load.landing = Job.finished(work()) if at_once else self._copier.submit(work), landing
+        except BaseException:  # A copy may be under way that no load knows of, into memory that is about to be freed.
+            self._copier.stop()
+            self._backend.wait_for(self._backend.copy([], ()))
+            raise
         self._ledger.bytes_to_device += sum(nbytes for _, _, nbytes in load.cargo.copies)
 
     def _drop(self, start: int, stop: int) -> None:
