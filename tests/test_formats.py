@@ -150,13 +150,22 @@ def test_other_quantizations_are_refused_by_name(tmp_path):
         headrace.from_pretrained(tmp_path)
 
 
-def test_bitsandbytes_folders(tmp_path):
+@pytest.mark.parametrize("width", [128, 512])
+@pytest.mark.parametrize("kind", [{"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, {"load_in_8bit": True}])
+def test_bitsandbytes_folders(tmp_path, kind, width):
     pytest.importorskip("bitsandbytes")
-    language_model("llama").save_pretrained(tmp_path / "wide")
-    options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")}
-    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "wide", **options).save_pretrained(tmp_path / "nf4")
-    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "nf4")
-    same(logits(headrace.from_pretrained(tmp_path / "nf4", device="cpu", ram="min"), "cpu"), logits(plain, "cpu"))
+    config = transformers.LlamaConfig(**SIZES | {"hidden_size": width, "intermediate_size": width})
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "wide")
+    options = {"quantization_config": transformers.BitsAndBytesConfig(**kind)}
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "wide", **options).save_pretrained(tmp_path / "packed")
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "packed")
+    for ram in ("min", "auto"):
+        model = headrace.from_pretrained(tmp_path / "packed", device="cpu", ram=ram)
+        assert headrace.handle(model).stats().bytes_spilled == 0
+        for _ in range(2):
+            same(logits(model, "cpu"), logits(plain, "cpu"))
+    drafted = headrace.from_pretrained(tmp_path / "wide", device="cpu", draft=tmp_path / "packed")
+    same(logits(drafted._headrace_draft.model, "cpu"), logits(plain, "cpu"))
 
 
 def test_bin_folders_and_storage_dtype(device, tmp_path):

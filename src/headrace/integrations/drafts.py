@@ -16,6 +16,7 @@ from headrace.integrations.text import holds_only_attention
 from headrace.planning.sizes import format_size
 from headrace.runtime.attach import attach
 from headrace.runtime.handle import Handle
+from headrace.runtime.loading import Match
 from headrace.runtime.options import Options
 from headrace.runtime.selection import Selection
 
@@ -24,7 +25,7 @@ _SHARED_ARGUMENTS = ("token", "cache_dir", "local_files_only", "trust_remote_cod
 _LEAST_SHARED_TOKENS = 0.9  # Models of one family may rename their spare tokens.
 
 
-def load(draft: Any, source: str | os.PathLike[str], options: Options, arguments: dict[str, Any]) -> Any:
+def load(draft: Any, source: str | os.PathLike[str], options: Options, arguments: dict[str, Any]) -> pretrained.Loaded:
     """The draft, checked against all that is known of the big model before its weights are downloaded."""
     folder = Repository.open(source, dict(arguments)).folder / (arguments.get("subfolder") or "")
     if (folder / "model_index.json").exists():
@@ -36,18 +37,20 @@ def load(draft: Any, source: str | os.PathLike[str], options: Options, arguments
             _refuse(f"{draft} is a diffusion pipeline, not a causal language model")
         _check_tokenizers(own_folder, folder)
         dtype = options.dtype.get(NAME, options.dtype.get("default"))
-        draft = pretrained.load(draft, replace(options, dtype={"default": dtype}), shared).model
-    elif not isinstance(draft, torch.nn.Module):
+        loaded = pretrained.load(draft, replace(options, dtype={"default": dtype}), shared)
+    elif isinstance(draft, torch.nn.Module):
+        loaded = pretrained.Loaded(draft, options, Match())
+    else:
         _refuse(f"it takes a hub name, a folder or a loaded model, not a {type(draft).__name__}")
-    _check_kind(draft)
+    _check_kind(loaded.model)
     if not arguments.keys() & {"config", "vocab_size"}:
         config = read_config(folder / "config.json")
-        _check_vocabulary(draft, (config.get("text_config") or config).get("vocab_size"))
-    return draft
+        _check_vocabulary(loaded.model, (config.get("text_config") or config).get("vocab_size"))
+    return loaded
 
 
-def attach_with(draft: Any, loaded: pretrained.Loaded) -> Handle:
-    model, options = loaded.model, loaded.options
+def attach_with(small: pretrained.Loaded, loaded: pretrained.Loaded) -> Handle:
+    draft, model, options = small.model, loaded.model, loaded.options
     _check_kind(model)
     _check_vocabulary(draft, model.config.get_text_config().vocab_size)
     # A class or a glob in stream= would match inside the draft too, so they become the big model's names.
@@ -55,7 +58,7 @@ def attach_with(draft: Any, loaded: pretrained.Loaded) -> Handle:
     stream = tuple(name for name, module in model.named_modules() if name and module in streamed)
     options = replace(options, keep=(*options.keep, NAME), stream=stream)
     try:
-        handle = attach(targets.roots_of({"": model, NAME: draft}), options, loaded.match.values)
+        handle = attach(targets.roots_of({"": model, NAME: draft}), options, loaded.match.values | small.match.values)
     except BudgetError as error:
         size = format_size(sum(weight.nbytes for weight in draft.parameters()))
         raise BudgetError(

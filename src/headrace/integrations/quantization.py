@@ -49,3 +49,33 @@ def main_dtype(state: Mapping[str, torch.Tensor]) -> torch.dtype:
         if value.is_floating_point() and (value.dtype.itemsize == 2 if packed else value.dtype.itemsize > 1):
             elements[value.dtype] += value.numel()
     return max(+elements, key=elements.__getitem__, default=torch.bfloat16 if packed else torch.float32)
+
+
+def stand_in_for_codes(state: dict[str, Any]) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+    """bitsandbytes cannot wrap a lazy tensor, so it gets memory that is never touched, and so takes no RAM.
+
+    Changes `state`. Returns each stand-in and what it stands for, by address.
+    """
+    found = {}
+    for name, value in state.items():
+        if value.dim() > 1 and value.dtype in (torch.uint8, torch.int8) and value.numel():
+            state[name] = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+            found[state[name].data_ptr()] = state[name], value
+    return found
+
+
+def codes_for(
+    model: torch.nn.Module, stand_ins: Mapping[int, tuple[torch.Tensor, torch.Tensor]], where: str
+) -> dict[int, torch.Tensor]:
+    """The real values, by the identity of the parameter that has their stand-in."""
+    values = {}
+    for name, each in model.named_parameters() if stand_ins else ():
+        if each.dim() > 1 and each.dtype in (torch.uint8, torch.int8) and each.numel():
+            _, codes = stand_ins.get(each.data_ptr(), (None, None))
+            if codes is None or codes.shape != each.shape or not each.is_contiguous():
+                raise CheckpointError(
+                    f"{where}: transformers rearranges {name!r}, so it cannot be read lazily. "
+                    "Load the model with transformers, and call headrace.offload(model)."
+                )
+            values[id(each)] = codes
+    return values

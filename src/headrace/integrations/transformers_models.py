@@ -72,8 +72,12 @@ def build(
         with torch.device("meta"):
             outline = cls(copy.deepcopy(config), **extra)
         state = foreign.translate(outline, state, checkpoint.path)
+    stand_ins = quantization.stand_in_for_codes(state) if by_library else {}
     # Small vectors are read now, since some models' initialisers write to them in place.
-    state = {name: real(each) if _is_small_vector(each) else each for name, each in state.items()}
+    state = {
+        name: real(each) if _is_small_vector(each) or (by_library and each.dim() < 2) else each
+        for name, each in state.items()
+    }
     try:
         with ranks.no_warm_up() if split else nullcontext():
             model, info = cls.from_pretrained(
@@ -91,8 +95,9 @@ def build(
     refuse_other_formats(sorted(info["unexpected_keys"]), checkpoint.path)
     if from_metadata and (unused := sorted(info["unexpected_keys"])):
         raise CheckpointError(f"{checkpoint.path}: {cls.__name__} has no place for {some(unused)}. Pass config=.")
+    values = quantization.codes_for(model, stand_ins, checkpoint.path)
     model.name_or_path = model.config.name_or_path = repository.name
-    return model, Match(missing=sorted(info["missing_keys"]), unexpected=sorted(info["unexpected_keys"]))
+    return model, Match(values, sorted(info["missing_keys"]), sorted(info["unexpected_keys"]))
 
 
 def _is_small_vector(value: object) -> bool:
