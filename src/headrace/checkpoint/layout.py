@@ -1,7 +1,8 @@
 """How a tensor lies in a flat run of bytes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,12 @@ PAGE = 4096
 
 def whole_pages(nbytes: int) -> int:
     return -(-nbytes // PAGE) * PAGE
+
+
+def runs_of(indexes: Iterable[int]) -> list[tuple[int, int]]:
+    """The first index and the length of each run of consecutive ones."""
+    runs = [list(run) for _, run in groupby(enumerate(indexes), key=lambda item: item[1] - item[0])]
+    return [(run[0][1], len(run)) for run in runs]
 
 
 class Layout(NamedTuple):

@@ -1,10 +1,11 @@
 """DTensors: which part of a whole tensor a rank has. Nothing here communicates."""
 
 import sys
-from itertools import groupby
 from typing import Any
 
 import torch
+
+from headrace.checkpoint.layout import runs_of
 
 
 def is_sharded(tensor: object) -> bool:
@@ -28,9 +29,7 @@ def sharded_like(model: Any, local: torch.Tensor) -> torch.Tensor:
 def shard_of(whole: torch.Tensor, model: Any) -> torch.Tensor:
     """What this rank has of `whole` when that is laid out as `model`. Of a lazy tensor, nothing is read."""
     for dim in range(whole.dim()) if is_sharded(model) else ():
-        indexes = _indexes(model, dim)
-        runs = [list(run) for _, run in groupby(enumerate(indexes), key=lambda item: item[1] - item[0])]
-        parts = [whole.narrow(dim, run[0][1], len(run)) for run in runs] or [whole.narrow(dim, 0, 0)]
+        parts = [whole.narrow(dim, first, count) for first, count in runs_of(_indexes(model, dim)) or [(0, 0)]]
         whole = torch.cat(parts, dim) if parts[1:] else parts[0]
     return whole
 

@@ -51,6 +51,10 @@ def main_dtype(state: Mapping[str, torch.Tensor]) -> torch.dtype:
     return max(+elements, key=elements.__getitem__, default=torch.bfloat16 if packed else torch.float32)
 
 
+def _holds_codes(tensor: torch.Tensor) -> bool:
+    return tensor.dim() > 1 and tensor.dtype in (torch.uint8, torch.int8) and tensor.numel() > 0
+
+
 def stand_in_for_codes(state: dict[str, Any]) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
     """bitsandbytes cannot wrap a lazy tensor, so it gets memory that is never touched, and so takes no RAM.
 
@@ -58,7 +62,7 @@ def stand_in_for_codes(state: dict[str, Any]) -> dict[int, tuple[torch.Tensor, t
     """
     found = {}
     for name, value in state.items():
-        if value.dim() > 1 and value.dtype in (torch.uint8, torch.int8) and value.numel():
+        if _holds_codes(value):
             state[name] = torch.empty(value.shape, dtype=value.dtype, device="cpu")
             found[state[name].data_ptr()] = state[name], value
     return found
@@ -70,7 +74,7 @@ def codes_for(
     """The real values, by the identity of the parameter that has their stand-in."""
     values = {}
     for name, each in model.named_parameters() if stand_ins else ():
-        if each.dim() > 1 and each.dtype in (torch.uint8, torch.int8) and each.numel():
+        if _holds_codes(each):
             _, codes = stand_ins.get(each.data_ptr(), (None, None))
             if codes is None or codes.shape != each.shape or not each.is_contiguous():
                 raise CheckpointError(

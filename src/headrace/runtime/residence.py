@@ -51,7 +51,9 @@ class Residence:
         return self.ordered.route is not Route.STRAIGHT
 
     def check_readable(self, weights: Iterable[Weight]) -> None:
-        sources = (weight.cell.source for weight in weights if not self.staged)
+        if self.staged:
+            return
+        sources = (weight.cell.source for weight in weights)
         gds.register({file for source in sources if source for file in source.files()}, self.backend.device)
 
     def apply(self, plan: Plan, at_once: Callable[[Block], bool]) -> None:

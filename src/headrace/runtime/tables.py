@@ -9,14 +9,14 @@ import weakref
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby, pairwise, zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import torch
 from torch import nn
 
 from headrace.checkpoint.cell import Cell
-from headrace.checkpoint.layout import CPU, Layout, empty_bytes
+from headrace.checkpoint.layout import CPU, Layout, empty_bytes, runs_of
 from headrace.checkpoint.lazy import SHORTCUTS, Lazy, real
 from headrace.checkpoint.packed import Widen, held_form
 from headrace.checkpoint.source import Source, Stored
@@ -60,13 +60,13 @@ class Table:
         if held is not None and not packing:
             return held.view(self.count, -1)[rows].flatten().to(cell.device)
         out = empty_bytes(len(rows) * self.row_bytes, CPU if held is None else held.device)
-        runs = [list(run) for _, run in groupby(enumerate(rows), key=lambda item: item[1] - item[0])]
-        firsts, parts = [run[0][1] for run in runs], out.split([len(run) * self.row_bytes for run in runs])
+        runs = runs_of(rows)
+        parts = out.split([count * self.row_bytes for _, count in runs])
         if held is not None and packing:
-            for row, part in zip(firsts, parts, strict=True):
+            for (row, _), part in zip(runs, parts, strict=True):
                 packing.widen(held, part, row * self.row_bytes)
         else:
-            pieces = [self.piece(row, len(run)) for row, run in zip(firsts, runs, strict=True)]
+            pieces = [self.piece(row, count) for row, count in runs]
             read = {leaf: empty_bytes(leaf.nbytes, CPU) for piece in pieces for leaf in piece.leaves()}
             self.weight.home().read_now(list(read.items()))
             for piece, part in zip(pieces, parts, strict=True):

@@ -48,9 +48,8 @@ def read(file: File, offset: int, out: torch.Tensor) -> None:
     api: Any = torch.get_device_module(out.device)
     streams, end = vars(_local).setdefault("streams", {}), out[-TAIL:]
     with api.device(out.device), api.stream(streams.get(out.device) or streams.setdefault(out.device, api.Stream())):
-        if (
-            not file.has_name
-        ):  # cuFile refuses spill files and deleted ones, so those go through RAM, a piece at a time.
+        # cuFile refuses spill files and deleted ones, so those go through RAM, a piece at a time.
+        if not file.has_name:
             out.copy_(_bytes(file, offset, len(out)))
             return
         end.copy_(~(expected := _bytes(file, offset + len(out) - len(end), len(end))))
