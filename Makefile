@@ -22,7 +22,7 @@ test: install-dev
 # Apart from the rest, since peft and transformers behave differently once these are installed.
 test-quantized: install-dev
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/quantized torchao optimum-quanto bitsandbytes ninja
-	PYTHONPATH=.venv/quantized HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 tests/test_pickled.py tests/test_formats.py
+	PYTHONPATH=.venv/quantized HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 tests/formats/test_pickled.py tests/integrations/test_formats.py
 
 # The two ends of what pyproject.toml admits. Each has an environment of its own, and ignores TORCH.
 test-oldest test-newest: test-%: install-%

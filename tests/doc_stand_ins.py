@@ -7,11 +7,11 @@ import diffusers
 import gguf
 import torch
 import transformers
+from cli.test_cli import PLAIN_TEMPLATE, letter_tokenizer, tiny_model
 from helpers import save
-from test_cli import PLAIN_TEMPLATE, letter_tokenizer, tiny_model
-from test_formats import WAN_NAMES
-from test_packed import scaled_state, write_gguf
-from test_pipelines import tokenizer
+from integrations.test_formats import WAN_NAMES
+from integrations.test_pipelines import tokenizer
+from quantization.test_packed import scaled_state, write_gguf
 
 WIDTH = 128
 """Enough for a matrix in float32 to be streamed."""

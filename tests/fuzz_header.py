@@ -7,9 +7,9 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["headrace"]):
-    from headrace.checkpoint.file import File
-    from headrace.checkpoint.safetensors import read_header
     from headrace.errors import CheckpointError
+    from headrace.formats.safetensors import read_header
+    from headrace.tensors.file import File
 
 SEED = (
     b'{"__metadata__":{"k":"\\u00e9"},"a":{"dtype":"F16","shape":[2,1],"data_offsets":[0,4]},'

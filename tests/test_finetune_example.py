@@ -5,7 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from test_cli import SMOL, answer
+from cli.test_cli import SMOL, answer
 
 
 def test_the_example_learns_inside_its_budget_and_its_adapter_runs(tmp_path, monkeypatch, capsys):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from headrace import torch_private
-from headrace.checkpoint.layout import window
+from headrace.tensors.layout import window
 
 
 def test_become_keeps_the_object_its_gradient_and_its_hooks():

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from headrace.api import from_pretrained, handle, offload, open_checkpoint, plan
     from headrace.planning.plan import Plan
     from headrace.redirect import redirect_cuda
-    from headrace.runtime.empty import empty_weights
     from headrace.runtime.handle import Handle
+    from headrace.runtime.model.empty import empty_weights
     from headrace.runtime.stats import Stats
 
 __all__ = [
@@ -33,7 +33,7 @@ _OUTSIDE_THE_API = {
     "Handle": "runtime.handle",
     "Plan": "planning.plan",
     "Stats": "runtime.stats",
-    "empty_weights": "runtime.empty",
+    "empty_weights": "runtime.model.empty",
     "redirect_cuda": "redirect",
 }
 

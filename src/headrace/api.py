@@ -10,14 +10,14 @@ import torch
 from torch import nn
 
 from headrace.backends import resolve_device
-from headrace.checkpoint.opened import Checkpoint
 from headrace.errors import OptionError
+from headrace.formats.opened import Checkpoint
 from headrace.insight import page, perfetto
 from headrace.insight.forecast import Forecast, forecast, parse_speeds
 from headrace.integrations import foreign, outline, pretrained, ranks, self_managed, targets
-from headrace.runtime import loading
 from headrace.runtime.attach import attach, engine_of
 from headrace.runtime.handle import Handle
+from headrace.runtime.model import loading
 from headrace.runtime.options import NAMES, Options
 from headrace.runtime.preview import Preview
 from headrace.runtime.trace import WRITERS
@@ -40,7 +40,7 @@ def from_pretrained(source: str | os.PathLike[str], *, draft: Any = None, **kwar
     options = _take_options(kwargs)
     with torch.inference_mode(False):
         if draft is not None:
-            from headrace.integrations import drafts
+            from headrace.integrations.transformers import drafts
 
             draft = drafts.load(draft, source, options, kwargs)
         loaded = pretrained.load(source, options, kwargs)

@@ -6,7 +6,7 @@ import pytest
 import simgpu
 import torch
 from helpers import LAYER, Net, Twins, size_of
-from test_turns import Parts
+from runtime.test_turns import Parts
 
 from headrace.backends import CudaBackend
 from headrace.transfer.reader import Reader

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import LAYER, WIDTH, Layer, Net, same, save
-from test_compile import compile_in_place
+from runtime.test_compile import compile_in_place
 from torch import nn
 
 import headrace

@@ -1,3 +1,3 @@
 """Drafts, again on the GPU."""
 
-from test_drafts import folder, load, plain, test_generate_drafts_inside_the_budget  # noqa: F401
+from integrations.test_drafts import folder, load, plain, test_generate_drafts_inside_the_budget  # noqa: F401

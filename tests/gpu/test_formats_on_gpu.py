@@ -1,13 +1,14 @@
 """The tests of packed weights and other formats that take a `device`, again on the GPU."""
 
 # ruff: noqa: F401
-from test_formats import (
+from formats.test_pickled import test_quantized_subclasses_and_modules_stream, test_strides_shared_storage_and_nesting
+from integrations.test_formats import (
     test_bin_folders_and_storage_dtype,
     test_experts_are_read_on_demand_from_packed_weights,
     test_fp8_folders,
     test_gguf_language_models_equal_those_of_transformers,
 )
-from test_packed import (
+from quantization.test_packed import (
     test_a_block_may_write_to_its_packed_weight,
     test_edits_casts_copies_and_removal_of_packed_weights,
     test_every_fp8_code_is_widened_right,
@@ -18,4 +19,3 @@ from test_packed import (
     test_scaled_fp8_checkpoints,
     test_storage_dtypes_spare_what_they_should,
 )
-from test_pickled import test_quantized_subclasses_and_modules_stream, test_strides_shared_storage_and_nesting

@@ -8,10 +8,10 @@ import torch
 from doc_examples import examples_in
 from doc_stand_ins import chat_model
 from helpers import LAYER, Net, Twins, same, size_of
-from test_experts import *  # noqa: F403
-from test_experts import KINDS, route
-from test_random_use import *  # noqa: F403
-from test_turns import Parts
+from runtime.test_experts import *  # noqa: F403
+from runtime.test_experts import KINDS, route
+from runtime.test_random_use import *  # noqa: F403
+from runtime.test_turns import Parts
 
 import headrace
 from headrace.runtime.options import Options

@@ -6,10 +6,10 @@ import time
 import pytest
 import simgpu
 import torch
+from insight.test_insight import test_stats_account_for_every_byte_and_call  # noqa: F401
+from insight.test_plan import llama, test_the_forecast_is_the_plan_that_runs  # noqa: F401
 from simgpu.ledger import ledger
 from simgpu.streams import Event
-from test_insight import test_stats_account_for_every_byte_and_call  # noqa: F401
-from test_plan import llama, test_the_forecast_is_the_plan_that_runs  # noqa: F401
 
 from headrace.insight import doctor, speeds
 from headrace.transfer import journal

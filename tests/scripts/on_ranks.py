@@ -23,8 +23,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from typer.testing import CliRunner
 
 import headrace
-from headrace.checkpoint.shards import local_of
 from headrace.cli import app
+from headrace.tensors.shards import local_of
 
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
 CHECKS = []

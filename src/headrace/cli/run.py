@@ -83,11 +83,11 @@ def run(
         if prompt is not None:
             prompt = prompt.encode(errors="surrogateescape").decode(errors="replace")  # Arguments can be any bytes.
         if image is not None:
-            from headrace.integrations.images import open_image
+            from headrace.generation.images import open_image
 
             flags["image"] = open_image(Path(os.path.expanduser(image)))
         if output_path and not lines:
-            from headrace.integrations.images import check_suffix
+            from headrace.generation.images import check_suffix
 
             check_suffix(output_path)
 
@@ -119,7 +119,7 @@ def _load(source: str, options: dict[str, Any]) -> Any:
 
 
 def _tokenizer(model: Any, source: str, hub_options: dict[str, Any]) -> Any:
-    from headrace.integrations import text
+    from headrace.generation import text
 
     text.check_writes_text(model)
     with bars.only_downloads():

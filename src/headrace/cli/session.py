@@ -25,7 +25,7 @@ class Session:
     team: Alone
 
     def talk(self, tokenizer: Any, prompt: str | None, max_new_tokens: int | None) -> None:
-        from headrace.integrations import text
+        from headrace.generation import text
 
         if prompt is None and not tokenizer.chat_template:
             name = self.model.name_or_path
@@ -44,7 +44,7 @@ class Session:
     def answer_all(
         self, tokenizer: Any, prompts: dict[int, str], max_new_tokens: int | None, batch_size: int, output: Path | None
     ) -> None:
-        from headrace.integrations import batches, text
+        from headrace.generation import batches, text
 
         requests = list(batches.requests(self.model, tokenizer, prompts, max_new_tokens))
         with self._measured("token") as meter, open(output, "w") if output else nullcontext() as file:
@@ -61,7 +61,7 @@ class Session:
                 terminal.note(f"{count} of {len(requests)} answers were {_CUT_OFF}")
 
     def draw(self, prompt: str | None, flags: dict[str, Any], output: Path | None) -> None:
-        from headrace.integrations import images
+        from headrace.generation import images
 
         job = images.Job(self.model, prompt, self.seed, flags)
         output = output or files.writable(files.unused_name(job.default_suffix))
@@ -77,7 +77,7 @@ class Session:
     def _measured(self, unit: str) -> Iterator[Meter]:
         """Adds the adapters, and closes the work with its report and its summary."""
         if self.loras:
-            from headrace.integrations.lora import add_loras
+            from headrace.generation.adapters import add_loras
 
             with bars.only_downloads():
                 add_loras(self.model, self.loras)

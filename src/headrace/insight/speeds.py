@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from headrace.backends import Backend, host
-from headrace.checkpoint.file import File, Range
-from headrace.checkpoint.layout import PAGE
+from headrace.tensors.file import File, Range
+from headrace.tensors.layout import PAGE
 from headrace.transfer.reader import Reader
 
 STRETCH = 128 << 20

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from headrace.integrations import llama_cpp
+from headrace.integrations.transformers import llama_cpp
 
 log = logging.getLogger("headrace")
 

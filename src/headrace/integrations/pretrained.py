@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from headrace.checkpoint.opened import Checkpoint
 from headrace.errors import HeadraceError, OptionError
-from headrace.integrations import llama_cpp, ranks
+from headrace.formats.opened import Checkpoint
+from headrace.integrations import ranks
 from headrace.integrations.hub import Repository, read_config
-from headrace.runtime.loading import Match
+from headrace.integrations.transformers import llama_cpp
+from headrace.runtime.model.loading import Match
 from headrace.runtime.options import OF_ACCELERATE, Options, refuse_unknown
 
 
@@ -81,7 +82,7 @@ def _build_model(
     library = _library_of({} if elsewhere and not path.exists() else read_config(path))
     if library != "transformers":
         _refuse_to_split(repository, arguments)
-    return _module(library, f"{library}_models").build(repository, subfolder, dtype, arguments)
+    return _module(library, "models").build(repository, subfolder, dtype, arguments)
 
 
 def _refuse_to_split(repository: Repository, arguments: dict[str, Any]) -> None:
@@ -91,7 +92,7 @@ def _refuse_to_split(repository: Repository, arguments: dict[str, Any]) -> None:
 
 def _module(library: str, module: str) -> Any:
     _require(library)
-    return import_module(f"headrace.integrations.{module}")
+    return import_module(f"headrace.integrations.{library}.{module}")
 
 
 def _require(library: str) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from headrace.checkpoint.fp8 import is_fp8
-from headrace.checkpoint.lazy import is_packed
-from headrace.checkpoint.opened import Checkpoint
-from headrace.checkpoint.scales import fold_scales, stated_blocks
 from headrace.errors import CheckpointError
+from headrace.formats.opened import Checkpoint
+from headrace.quantization.fp8 import is_fp8
+from headrace.quantization.scales import fold_scales, stated_blocks
+from headrace.tensors.lazy import is_packed
 
 _MAY_BE_FP8 = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 

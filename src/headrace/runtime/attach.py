@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from headrace.checkpoint.lazy import Lazy
 from headrace.errors import HeadraceError
 from headrace.runtime.engine import ANCHOR, Engine, all_engines
 from headrace.runtime.gate import gate_of
 from headrace.runtime.handle import Handle
+from headrace.runtime.model.selection import Roots
 from headrace.runtime.options import Options
-from headrace.runtime.selection import Roots
+from headrace.tensors.lazy import Lazy
 from headrace.torch_private import CALL
 
 

@@ -14,20 +14,20 @@ import torch
 from torch import nn
 
 from headrace.backends import Backend, backend_for
-from headrace.checkpoint.cell import Cell
-from headrace.checkpoint.spill import Spill
 from headrace.errors import BudgetError, HeadraceError
 from headrace.planning.plan import Plan, Tier
 from headrace.planning.rings import block_limit
+from headrace.runtime.experts.tables import Table
 from headrace.runtime.gate import Gate, gate_of
-from headrace.runtime.governor import Governor
-from headrace.runtime.inventory import SMALLEST_WEIGHT, Inventory, find_tensors, refuse_unusable
+from headrace.runtime.memory.store import Store
+from headrace.runtime.model.inventory import SMALLEST_WEIGHT, Inventory, find_tensors, refuse_unusable
+from headrace.runtime.model.selection import Roots, Selection
 from headrace.runtime.options import Options
-from headrace.runtime.selection import Roots, Selection
-from headrace.runtime.store import Store
+from headrace.runtime.policy.governor import Governor
+from headrace.runtime.policy.usage import Usage
 from headrace.runtime.survey import Proposal, device_of, survey
-from headrace.runtime.tables import Table
-from headrace.runtime.usage import Usage
+from headrace.tensors.cell import Cell
+from headrace.tensors.spill import Spill
 from headrace.torch_private import CALL, in_transform, never_compiled
 from headrace.transfer.ledger import Ledger
 

@@ -15,13 +15,14 @@ import torch
 from torch import nn
 
 from headrace import torch_private
-from headrace.checkpoint.lazy import Lazy
-from headrace.checkpoint.subclass import inner_names
 from headrace.planning.plan import Need
-from headrace.runtime import purity, recovery, shortage, stats
-from headrace.runtime.blocks import Block, Site
-from headrace.runtime.purity import Before
-from headrace.runtime.weights import Bound, Slot
+from headrace.runtime import stats
+from headrace.runtime.memory.weights import Bound, Slot
+from headrace.runtime.model.blocks import Block, Site
+from headrace.runtime.recovery import purity, shedding, shortage
+from headrace.runtime.recovery.purity import Before
+from headrace.tensors.lazy import Lazy
+from headrace.tensors.subclass import inner_names
 from headrace.torch_private import CALL, never_compiled, transparent_to_compiler
 
 if TYPE_CHECKING:
@@ -108,7 +109,7 @@ class Gate:
             try:
                 result = self._run(args, kwargs)
             except (RuntimeError, MemoryError) as error:
-                recovery.give_up(engine, error)
+                shedding.give_up(engine, error)
                 raise
             engine.end_pass()
             stats.end_pass(engine, self.component, began)
@@ -138,7 +139,7 @@ class Gate:
             except (RuntimeError, MemoryError) as error:
                 if not self._may_repeat(module, args, kwargs, before, error):
                     raise
-                if not (self.falls_back or recovery.make_room(self.engine, error, module)):
+                if not (self.falls_back or shedding.make_room(self.engine, error, module)):
                     raise
             if self.falls_back:
                 return shortage.call_on_cpu(module, backend.device, args, kwargs)

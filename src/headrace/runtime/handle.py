@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import nn
 
-from headrace.checkpoint.lazy import Lazy
-from headrace.checkpoint.source import Missing
 from headrace.errors import BudgetError, HeadraceError, OptionError
 from headrace.planning.plan import Plan
 from headrace.planning.sizes import format_size, parse_size
 from headrace.runtime.engine import Engine
-from headrace.runtime.inventory import find_tensors, put
-from headrace.runtime.release import release
-from headrace.runtime.selection import find, within
+from headrace.runtime.model.inventory import find_tensors, put
+from headrace.runtime.model.selection import find, within
+from headrace.runtime.policy.release import release
 from headrace.runtime.stats import Stats, collect
 from headrace.runtime.trace import Trace
+from headrace.tensors.lazy import Lazy
+from headrace.tensors.source import Missing
 
 
 class Handle:

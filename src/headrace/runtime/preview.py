@@ -8,13 +8,13 @@ import torch
 
 from headrace.backends import Backend, backend_for
 from headrace.backends.cpu import CpuBackend
-from headrace.checkpoint.file import File
 from headrace.planning.plan import Need, Plan, Tier
-from headrace.runtime.blocks import Block
 from headrace.runtime.engine import Engine
-from headrace.runtime.governor import Governor
+from headrace.runtime.model.blocks import Block
+from headrace.runtime.model.selection import Roots
 from headrace.runtime.options import Options
-from headrace.runtime.selection import Roots
+from headrace.runtime.policy.governor import Governor
+from headrace.tensors.file import File
 
 
 class AbsentGpu(CpuBackend):

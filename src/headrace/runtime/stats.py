@@ -9,7 +9,7 @@ import torch
 
 from headrace.planning.plan import Need, Plan, Tier
 from headrace.planning.sizes import format_size
-from headrace.runtime.weights import Weight
+from headrace.runtime.memory.weights import Weight
 from headrace.torch_private import never_compiled
 
 if TYPE_CHECKING:

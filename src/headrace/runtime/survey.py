@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 import torch
 
-from headrace.checkpoint.cell import Cell
 from headrace.errors import BudgetError
 from headrace.planning.plan import Plan, Tier
 from headrace.planning.rings import block_limit
-from headrace.runtime.blocks import Block, Site, Tree, group
+from headrace.runtime.experts.tables import Table, find_tables
 from headrace.runtime.gate import is_compiled
-from headrace.runtime.governor import Governor
-from headrace.runtime.inventory import Found, Inventory
-from headrace.runtime.selection import Roots, Selection
-from headrace.runtime.tables import Table, find_tables
-from headrace.runtime.weights import Weight
+from headrace.runtime.memory.weights import Weight
+from headrace.runtime.model.blocks import Block, Site, Tree, group
+from headrace.runtime.model.inventory import Found, Inventory
+from headrace.runtime.model.selection import Roots, Selection
+from headrace.runtime.policy.governor import Governor
+from headrace.tensors.cell import Cell
 
 
 @dataclass

@@ -5,9 +5,9 @@ from enum import Enum, auto
 
 import torch
 
-from headrace.checkpoint.file import Range
-from headrace.checkpoint.layout import LINE, PAGE, whole_pages
-from headrace.checkpoint.source import Source, Stored, join
+from headrace.tensors.file import Range
+from headrace.tensors.layout import LINE, PAGE, whole_pages
+from headrace.tensors.source import Source, Stored, join
 
 DEVICE_ALIGNMENT = 512
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from headrace.checkpoint.file import File
-from headrace.checkpoint.layout import window
 from headrace.errors import CheckpointError, OptionError
+from headrace.tensors.file import File
+from headrace.tensors.layout import window
 
 TAIL = 16
 

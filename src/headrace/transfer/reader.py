@@ -16,9 +16,9 @@ import numpy
 import torch
 
 from headrace.backends import Event, disk, host
-from headrace.checkpoint.file import File, Range
-from headrace.checkpoint.layout import CPU, PAGE, as_memory, whole_pages
 from headrace.errors import CheckpointError
+from headrace.tensors.file import File, Range
+from headrace.tensors.layout import CPU, PAGE, as_memory, whole_pages
 from headrace.transfer import gds
 from headrace.transfer.workers import Job, Workers
 

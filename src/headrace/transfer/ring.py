@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from headrace.backends import Event
-from headrace.checkpoint.layout import whole_pages, window
+from headrace.tensors.layout import whole_pages, window
 from headrace.torch_private import StorageWeakRef
 
 

@@ -18,8 +18,8 @@ from functools import partial
 import torch
 
 from headrace.backends import Backend, Event
-from headrace.checkpoint.layout import PAGE
-from headrace.checkpoint.source import Stored
+from headrace.tensors.layout import PAGE
+from headrace.tensors.source import Stored
 from headrace.transfer.cargo import Cargo, Route
 from headrace.transfer.journal import Journal
 from headrace.transfer.ledger import Ledger

@@ -3,8 +3,8 @@
 import pytest
 import simgpu
 import torch
+from backends.test_platforms import test_all_fp8_codes  # noqa: F401
 from simgpu import ledger
-from test_platforms import test_all_fp8_codes  # noqa: F401
 
 from headrace.backends import backend_for, host, probe, resolve_device
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import simgpu
 import torch
+from redirect.test_redirect import *
 from simgpu import ledger
-from test_redirect import *
 from torch.nn import functional
 
 from headrace.redirect import attention, mode

@@ -1,1 +1,0 @@
-"""Where the bytes of a weight are: formats become file ranges."""

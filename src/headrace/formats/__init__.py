@@ -1,0 +1,1 @@
+"""Files of weights: their headers, and checkpoints as mappings of lazy tensors."""

@@ -1,0 +1,163 @@
+"""Runs transformers' own loader on lazy tensors. Renames, ties, fp32 exceptions and fused experts are its business."""
+
+import copy
+import inspect
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from headrace.errors import CheckpointError, OptionError
+from headrace.formats.messages import some
+from headrace.formats.opened import Checkpoint
+from headrace.integrations import foreign, quantization, ranks
+from headrace.integrations.hub import Repository
+from headrace.integrations.transformers import llama_cpp
+from headrace.quantization.scales import refuse_other_formats
+from headrace.runtime.model.inventory import SMALLEST_WEIGHT
+from headrace.runtime.model.loading import Match
+from headrace.runtime.options import NAMES, refuse_unknown
+from headrace.tensors.lazy import Lazy, is_packed, real
+
+_FOR_THE_LOADER = (
+    "attn_implementation",
+    "experts_implementation",
+    "generation_config",
+    "key_mapping",
+    "ignore_mismatched_sizes",
+    "use_kernels",
+    "kernel_config",
+    "low_cpu_mem_usage",
+    "use_safetensors",
+    "weights_only",
+)
+
+
+def build(
+    repository: Repository, subfolder: str, dtype: torch.dtype | None, arguments: dict[str, Any]
+) -> tuple[Any, Match]:
+    chosen, variant = arguments.pop("model_class", None), arguments.pop("variant", None)
+    trusted = bool(arguments.pop("trust_remote_code", False))
+    passed = {name: arguments.pop(name) for name in _FOR_THE_LOADER if name in arguments}
+    split = {name: value for name in ranks.ARGUMENTS if (value := arguments.pop(name, None)) is not None}
+    single = Checkpoint(repository.file, mapped=True) if repository.file else None
+    is_gguf = single is not None and llama_cpp.has_its_names(single)
+    from_metadata = is_gguf and arguments.get("config") is None
+    config, extra = _config(repository, subfolder, trusted, arguments, from_metadata)
+    quantized = getattr(config, "quantization_config", None)
+    by_library = quantization.method_of(quantized) == "bitsandbytes"
+    if not by_library:
+        quantization.refuse_unless_fp8(quantized, repository.name)
+        vars(config).pop("quantization_config", None)
+    cls = _model_class(repository, config, chosen, trusted, generates=from_metadata)
+    if split:
+        passed["distributed_config"] = ranks.config_for(split, cls, config)
+    accepted = inspect.signature(cls.__init__).parameters
+    for name in extra.keys() - accepted.keys():
+        refuse_unknown(name, [*NAMES, *_FOR_THE_LOADER, *accepted, *config.to_dict(), "revision", "subfolder"])
+    if cls.can_generate() and (repository.folder / subfolder / "generation_config.json").exists():
+        passed.setdefault(
+            "generation_config", transformers.GenerationConfig.from_pretrained(repository.folder / subfolder)
+        )
+
+    checkpoint = single or Checkpoint(repository.weights(subfolder, variant), variant, mapped=True)
+    if from_metadata:
+        llama_cpp.complete_config(config, checkpoint.metadata, checkpoint, checkpoint.path)
+    state = dict(checkpoint) if by_library else quantization.widened_state(checkpoint, quantized)
+    if any(map(is_packed, state.values())) and not is_gguf:
+        stated = config.dtype if config.dtype and config.dtype.itemsize > 1 else None
+        dtype = dtype or stated or quantization.main_dtype(state)
+    if single:
+        with torch.device("meta"):
+            outline = cls(copy.deepcopy(config), **extra)
+        state = foreign.translate(outline, state, checkpoint.path)
+    stand_ins = quantization.stand_in_for_codes(state) if by_library else {}
+    # Small vectors are read now, since some models' initialisers write to them in place.
+    state = {
+        name: real(each) if _is_small_vector(each) or (by_library and each.dim() < 2) else each
+        for name, each in state.items()
+    }
+    try:
+        with ranks.no_warm_up() if split else nullcontext():
+            model, info = cls.from_pretrained(
+                None,
+                config=config,
+                state_dict=state,
+                dtype=dtype or "auto",
+                output_loading_info=True,
+                **{**passed, **extra, "ignore_mismatched_sizes": True},
+            )
+    except RuntimeError as error:
+        raise CheckpointError(f"{checkpoint.path} does not match {cls.__name__}: {error}") from error
+    new_head = cls.__name__ not in (config.architectures or ()) and chosen is not None
+    _check(model, info, checkpoint.path, new_head, passed.get("ignore_mismatched_sizes", False))
+    refuse_other_formats(sorted(info["unexpected_keys"]), checkpoint.path)
+    if from_metadata and (unused := sorted(info["unexpected_keys"])):
+        raise CheckpointError(f"{checkpoint.path}: {cls.__name__} has no place for {some(unused)}. Pass config=.")
+    values = quantization.codes_for(model, stand_ins, checkpoint.path)
+    model.name_or_path = model.config.name_or_path = repository.name
+    return model, Match(values, sorted(info["missing_keys"]), sorted(info["unexpected_keys"]))
+
+
+def _is_small_vector(value: object) -> bool:
+    """Not matrices: those of many small experts are stacked, and together may exceed the budget."""
+    return isinstance(value, Lazy) and value.dim() < 2 and value.nbytes < SMALLEST_WEIGHT
+
+
+def _config(
+    repository: Repository, subfolder: str, trusted: bool, arguments: dict[str, Any], from_metadata: bool
+) -> tuple[Any, Any]:
+    """The config with the user's overrides, and the arguments that are not overrides."""
+    config = arguments.pop("config", None)
+    if isinstance(config, transformers.PreTrainedConfig):
+        return copy.deepcopy(config), arguments  # Loading changes it.
+    file = repository.file if from_metadata else None
+    folder, within = (file.parent, {"gguf_file": file.name}) if file else (config or repository.folder / subfolder, {})
+    try:
+        config, unused = transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=trusted, return_unused_kwargs=True, **within, **arguments
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise CheckpointError(f"{repository.name}: its config cannot be used. {error}") from error
+    return config, {name: value for name, value in unused.items() if name in arguments}
+
+
+def _model_class(repository: Repository, config: Any, chosen: Any, trusted: bool, generates: bool) -> Any:
+    if isinstance(chosen, str):
+        chosen = getattr(transformers, chosen, chosen)
+    if chosen is not None and not hasattr(chosen, "from_pretrained"):
+        raise OptionError(f"model_class={chosen!r} is not a model class of transformers.")
+    if chosen is not None and issubclass(chosen, transformers.PreTrainedModel):
+        return chosen
+    named = (config.architectures or [""])[0]
+    for auto_name, reference in getattr(config, "auto_map", {}).items() if trusted else ():
+        if auto_name == chosen.__name__ if chosen else str(reference).endswith(f".{named}"):
+            return get_class_from_dynamic_module(reference, repository.name, **repository.hub_arguments)
+    if chosen is None and hasattr(transformers, named):
+        return getattr(transformers, named)
+    # No usable name in the config: an Auto class chooses by the model's type.
+    generates = (generates and not config.is_encoder_decoder) or named.endswith(("LMHeadModel", "ForCausalLM"))
+    auto = chosen or (transformers.AutoModelForCausalLM if generates else transformers.AutoModel)
+    if type(config) not in auto._model_mapping:
+        raise CheckpointError(
+            f"{repository.name}: {auto.__name__} has no class for its {config.model_type!r} config. "
+            "Pass model_class=, or trust_remote_code=True if the model brings its own code."
+        )
+    found = auto._model_mapping[type(config)]
+    return found[0] if isinstance(found, tuple) else found
+
+
+def _check(model: Any, info: dict[str, Any], path: str, new_head: bool, any_shapes: bool) -> None:
+    """transformers only warns of weights that it had to make up. Vectors may be missing: real checkpoints lack some."""
+    for name, stored, wanted in () if any_shapes else sorted(info["mismatched_keys"]):
+        raise CheckpointError(f"{path}: {name!r} has shape {tuple(stored)}, but the config asks for {tuple(wanted)}.")
+    tensors = model.state_dict() if info["missing_keys"] else {}
+    missing = [name for name in sorted(info["missing_keys"]) if name in tensors and tensors[name].dim() > 1]
+    in_base = [name for name in missing if name.startswith(model.base_model_prefix + ".") and "pooler" not in name]
+    if missing := in_base if new_head else missing:
+        raise CheckpointError(
+            f"{path} lacks {some(missing)}, which {type(model).__name__} needs. "
+            "Check that the config belongs to these weights, or name the right class with model_class=."
+        )

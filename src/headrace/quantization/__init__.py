@@ -1,0 +1,1 @@
+"""Quantized formats, and products on their packed bytes."""

@@ -1,0 +1,1 @@
+"""Weights of which a pass needs only some rows: experts and embeddings."""

@@ -1,0 +1,1 @@
+"""Holds weights in their tiers, and brings them to the device."""

@@ -1,0 +1,1 @@
+"""Finds a model's weights, and cuts its modules into blocks."""

@@ -1,0 +1,320 @@
+"""Finds a model's tensors, sorts them into weights and small fixed tensors, and puts placeholders in."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from headrace import torch_private
+from headrace.errors import CheckpointError, OptionError
+from headrace.quantization import storage
+from headrace.runtime.memory.weights import Slot, Weight, placeholder_of
+from headrace.runtime.model import bitsandbytes
+from headrace.runtime.model.distributed import left_to_fsdp
+from headrace.runtime.model.selection import Roots, Selection
+from headrace.tensors.assemble import copy_as
+from headrace.tensors.cell import Cell
+from headrace.tensors.gathered import gathered
+from headrace.tensors.layout import Layout, window
+from headrace.tensors.lazy import OWN_ATTRIBUTES, Lazy, from_source, is_packed, real, recipe_of, share
+from headrace.tensors.shards import is_sharded, local_of
+from headrace.tensors.source import Missing
+from headrace.tensors.spill import Spill
+from headrace.tensors.subclass import inner_names, rebuilt, table_of
+
+SMALLEST_WEIGHT = 64 << 10
+"""Smaller tensors simply stay on the device."""
+
+
+@dataclass(eq=False)
+class Found:
+    """One tensor object of the model."""
+
+    name: str
+    component: str
+    tensor: torch.Tensor
+    value: torch.Tensor
+    """What it is to hold."""
+    dtype: torch.dtype
+    streamable: bool
+    modules: list[nn.Module] = field(default_factory=list)
+    slots: list[Slot] = field(default_factory=list)
+    stands_in: bool = False
+    """Whether it is an ordinary tensor in a parameter's place."""
+    inner: list["Found"] = field(default_factory=list)
+    """Of a wrapper subclass: the tensors that it wraps. They are the weights, and their slots are its attributes."""
+    is_shard: bool = False
+    """Whether it is this rank's part of a DTensor."""
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.inner else self.value.numel() * self.dtype.itemsize
+
+    @property
+    def is_activation(self) -> bool:
+        """Whether it is only passing through a module, as with `functional_call` or a recurrent state."""
+        return not isinstance(self.tensor, nn.Parameter) and (self.tensor.requires_grad or self.stands_in)
+
+    @property
+    def is_lazy(self) -> bool:
+        return isinstance(self.value, Lazy)
+
+
+def find_tensors(roots: Roots, values: Mapping[int, torch.Tensor], dtypes: Mapping[nn.Module, Any]) -> list[Found]:
+    """`values` gives new values by the identity of the tensor that they replace."""
+    found: dict[int, Found] = {}
+    seen = left_to_fsdp(roots.values())
+    for component, root in roots.items():
+        # A packed checkpoint has no dtype to compute in, so the module's own is used.
+        given = (local_of(values.get(id(placeholder_of(each)))) for each in root.parameters())
+        packed = bool(values) and any(map(is_packed, given))
+        for prefix, module in root.named_modules(seen, component):
+            parameters, buffers, _ = torch_private.tables(module)
+            for table, name, entry in [(each, *item) for each in (parameters, buffers) for item in each.items()]:
+                if entry is None:
+                    continue
+                tensor = placeholder_of(entry)
+                if id(tensor) not in found:
+                    value = values.get(id(tensor), tensor)
+                    own = tensor.dtype if packed and tensor.is_floating_point() else None
+                    castable = value.is_floating_point() and not bitsandbytes.is_quantized(value)
+                    dtype = (dtypes.get(module) or own if castable else None) or value.dtype
+                    # Constructed buffers stay, and so do 1-D ones: batch norm updates them where no one can see.
+                    streamable = table is parameters or (torch_private.is_persistent(module, name) and value.dim() > 1)
+                    streamable &= _can_stream(value)
+                    found[id(tensor)] = Found(
+                        f"{prefix}.{name}".lstrip("."), component, tensor, value, dtype, streamable
+                    )
+                    found[id(tensor)].stands_in = table is parameters and type(tensor) is torch.Tensor
+                # An RNN keeps references to its weights, so it must never see the passing views.
+                slot = Slot(table, name, tensor, id(module), bindable=not isinstance(module, nn.RNNBase))
+                found[id(tensor)].slots.append(slot)
+                found[id(tensor)].modules.append(module)
+    return [part for each in found.values() for part in _with_inner(each)]
+
+
+def refuse_unusable(found: list[Found], device: torch.device) -> None:
+    for each in found:
+        if nn.parameter.is_lazy(each.value):
+            raise CheckpointError(f"{each.name!r} has no shape yet. Run the model once before offloading it.")
+    if empty := [each.name for each in found if each.value.is_meta and not each.is_shard]:
+        raise CheckpointError(
+            f"{empty[0]!r}{f' and {len(empty) - 1} more have' if empty[1:] else ' has'} no values, and no checkpoint "
+            "gives any. Pass checkpoint=, and build the model under headrace.empty_weights(), which keeps buffers real."
+        )
+    for each in found:
+        if is_sharded(each.value) and (kind := each.value.device_mesh.device_type) != device.type:  # type: ignore[attr-defined]
+            raise OptionError(f"{each.name!r} is sharded over a mesh of {kind}, not {device}. Pass device={kind!r}.")
+    for dtype, name in {each.dtype: each.name for each in reversed(found)}.items():
+        try:
+            torch.empty(0, dtype=dtype, device=device)
+        except (TypeError, RuntimeError):
+            raise OptionError(f"{name!r} is {dtype}, which {device} does not have. Pass dtype=torch.float32.") from None
+
+
+def _can_stream(value: torch.Tensor) -> bool:
+    known = type(value) in (torch.Tensor, nn.Parameter, Lazy) or bitsandbytes.is_quantized(value)
+    return known and value.layout == torch.strided
+
+
+def _with_inner(outer: Found) -> Iterator[Found]:
+    yield outer
+    if inner_names(outer.value) and outer.dtype != outer.value.dtype:
+        outer.value = outer.value.detach().to(outer.dtype)
+    for name in inner_names(outer.value):
+        tensor = placeholder_of(getattr(outer.value, name))
+        table, is_shard = table_of(outer.value, name), is_sharded(outer.value)
+        streamable = _can_stream(tensor) and table.get(name) is not None
+        slots = [Slot(table, name, tensor, each.module_id, each.bindable) for each in outer.slots]
+        path = outer.name if is_shard else f"{outer.name}.{name}"
+        part = Found(
+            path, outer.component, tensor, tensor, tensor.dtype, streamable, outer.modules, slots, is_shard=is_shard
+        )
+        outer.inner.append(part)
+        yield from _with_inner(part)
+
+
+class Inventory:
+    """Making one changes nothing. `commit` changes the model.
+
+    With `arriving`, every tensor is taken to `device`. Otherwise what the user has put elsewhere stays there.
+    `is_foreign` tells the cells that another engine keeps, and `leave_plain` leaves ordinary tensors as they are.
+    """
+
+    def __init__(
+        self,
+        found: list[Found],
+        selection: Selection,
+        device: torch.device,
+        spill: Spill,
+        *,
+        arriving: bool,
+        leave_plain: bool,
+        is_foreign: Callable[[Cell], bool],
+    ) -> None:
+        self._device, self._spill = device, spill
+        self.fixed: defaultdict[str, int] = defaultdict(int)
+        self.unfilled: list[Cell] = []
+        self._changes: list[tuple[Found, Callable[[], torch.Tensor]]] = []
+        self._cells: dict[Found, Cell] = {}
+        ordinary = []
+        for each in found:
+            if each.is_shard and isinstance(each.value, Lazy) and not each.value._cell.keeper():
+                each.value = self._cut_out(each.value)
+        narrowed = self._narrow(found, selection) if arriving else set()
+        for each in (each for each in found if each not in narrowed):
+            if not (arriving or each.value.device == device):
+                continue
+            large = each.streamable and each.nbytes >= SMALLEST_WEIGHT
+            if each.inner:  # Changes are made last to first, so it is rebuilt after its tensors have changed.
+                if each.value is not each.tensor or each.value.device != device:
+                    self._changes.append((each, lambda each=each: _rewrapped(each.value)))  # type: ignore[misc]
+            elif isinstance(each.value, Lazy):
+                self._sort_lazy(each, each.value, large, is_foreign)
+            elif large and not leave_plain:
+                ordinary.append(each)
+            else:
+                self._fix(each, each.value)
+        self._share(ordinary)
+
+        weights: dict[Cell, Weight] = {}
+        for each in (each for each in found if each in self._cells):
+            cell = self._cells[each]
+            weight = weights[cell] = weights.get(cell) or Weight.of(each.name, each.component, cell, len(weights))
+            weight.slots += each.slots
+            weight.keep |= any(module in selection.keep for module in each.modules)
+            weight.stream = not weight.keep and (weight.stream or any(m in selection.stream for m in each.modules))
+        self.weights = list(weights.values())
+
+    def _narrow(self, found: list[Found], selection: Selection) -> set[Found]:
+        """Applies `storage_dtype` to the matrices that have their bytes to themselves."""
+        if not selection.storage:
+            return set()
+        for each in _unshared([each for each in found if each.streamable]):
+            dtype, *others = {selection.storage.get(module) for module in each.modules}
+            large = each.nbytes >= SMALLEST_WEIGHT and (each.is_shard or isinstance(each.tensor, nn.Parameter))
+            if dtype and not others and large and storage.can_narrow(each.name, each.value, each.dtype, dtype):
+                source, layout = storage.narrow(each.value, each.dtype, dtype, self._spill)
+                lazy = from_source(source, layout, self._device, self._spill)
+                self._cells[each] = lazy._cell
+                self._changes.append((each, lambda lazy=lazy: lazy))  # type: ignore[misc]
+        return set(self._cells)
+
+    def _sort_lazy(self, each: Found, value: Lazy, large: bool, is_foreign: Callable[[Cell], bool]) -> None:
+        if is_foreign(value._cell):
+            return
+        unfilled = isinstance(value._cell.source, Missing)
+        moved: Any = value.detach().to(self._device, each.dtype)
+        if not (large or unfilled):
+            self._fix(each, real(moved).clone() if isinstance(moved, Lazy) and moved._cell.keeper() else real(moved))
+            return
+        if not isinstance(moved, Lazy):
+            moved = Lazy(share(moved, *Layout.of(moved).extent, self._device, self._spill), Layout.of(moved))
+        if unfilled:
+            moved = Lazy(Cell(Missing(each.name, each.nbytes), each.nbytes, self._device, self._spill), moved._layout)
+            self.unfilled.append(moved._cell)
+        else:
+            self._cells[each] = moved._cell
+        if each.tensor is not value or moved._cell is not value._cell:
+            self._changes.append((each, lambda: moved))
+
+    def _cut_out(self, shard: torch.Tensor) -> torch.Tensor:
+        """A shard in a cell of its own, for which no other rank's bytes are held, or read on every pass."""
+        if (recipe := recipe_of(shard)) is None:
+            return shard
+        layout = Layout.of(torch.empty_like(shard, device="meta"))
+        source = gathered(copy_as(recipe, layout), self._spill)
+        return shard if source is recipe.source else from_source(source, layout, shard.device, self._spill)
+
+    def _fix(self, each: Found, value: torch.Tensor) -> None:
+        self.fixed[each.component] += each.nbytes
+        if value is not each.tensor or (value.device, value.dtype) != (self._device, each.dtype):
+            self._changes.append((each, lambda: value.detach().to(self._device, each.dtype)))
+
+    def _share(self, ordinary: list[Found]) -> None:
+        for each in ordinary:
+            if each.dtype != each.value.dtype:
+                self._cast_later(each)
+        for start, end, group in _overlapping([each for each in ordinary if each.dtype == each.value.dtype]):
+            cell = share(group[0].value, start, end, self._device, self._spill)
+            cell.borrowed |= group[0].value is not group[0].tensor
+            for each in group:
+                layout = Layout.of(each.value)
+                lazy = Lazy(cell, layout._replace(offset=layout.offset - start // each.dtype.itemsize))
+                self._cells[each] = cell
+                self._changes.append((each, lambda lazy=lazy: lazy))  # type: ignore[misc]
+
+    def _cast_later(self, each: Found) -> None:
+        """One at a time, during the commit, so that the model is never held in both dtypes."""
+        cell = self._cells[each] = Cell(None, each.nbytes, self._device, self._spill)
+
+        def cast() -> Lazy:
+            value = each.value.detach().to(each.dtype)
+            cell.take(window(value, 0, value.nbytes))
+            return Lazy(cell, Layout.of(value))
+
+        self._changes.append((each, cast))
+
+    def commit(self) -> None:
+        while self._changes:
+            each, make = self._changes.pop()
+            aliases = (
+                bitsandbytes.aliases(each.tensor, each.modules) if bitsandbytes.is_quantized(each.tensor) else None
+            )
+            put(each.tensor, each.slots, make())
+            each.value = each.tensor = each.slots[0].placeholder
+            if aliases is not None:
+                bitsandbytes.follow(each.tensor, each.modules, aliases)
+            for slot in (slot for part in each.inner for slot in part.slots):
+                slot.table = table_of(each.tensor, slot.name)
+        for slot in (slot for weight in self.weights for slot in weight.slots):
+            slot.table[slot.name] = slot.placeholder  # An interrupted call may have left its view there.
+
+
+def put(tensor: torch.Tensor, slots: list[Slot], value: torch.Tensor) -> None:
+    """Make a model's tensor hold `value`. A parameter stays the same object, so ties and optimizers carry on."""
+    if isinstance(tensor, nn.Parameter):
+        cls = vars(tensor).get("_plain_class", type(tensor))
+        for name in OWN_ATTRIBUTES:
+            vars(tensor).pop(name, None)
+        torch_private.become(tensor, nn.Parameter(value, requires_grad=False))
+        if issubclass(cls, nn.Parameter) and cls is not nn.Parameter and not inner_names(value):
+            if isinstance(value, Lazy):
+                vars(tensor)["_plain_class"] = cls
+            else:
+                tensor.__class__ = cls
+        value = tensor
+    for slot in slots:
+        slot.placeholder = slot.table[slot.name] = value
+
+
+def _rewrapped(wrapper: torch.Tensor) -> torch.Tensor:
+    return rebuilt(wrapper, lambda name: getattr(wrapper, name))
+
+
+def _unshared(found: list[Found]) -> Iterator[Found]:
+    """Those that have values, and their bytes to themselves."""
+    yield from (group[0] for _, _, group in _overlapping([each for each in found if not each.is_lazy]) if not group[1:])
+    cells = {each: each.value._cell for each in found if isinstance(each.value, Lazy)}
+    users = Counter(cells.values())
+    yield from (each for each, cell in cells.items() if users[cell] == 1 and not isinstance(cell.source, Missing))
+
+
+def _overlapping(found: list[Found]) -> Iterator[tuple[int, int, list[Found]]]:
+    """Tensors that share bytes, with the part of their storage that they cover."""
+    by_storage = defaultdict(list)
+    for each in found:
+        by_storage[each.value.device, each.value.untyped_storage().data_ptr()].append(each)
+    for members in by_storage.values():
+        groups: list[tuple[int, int, list[Found]]] = []
+        for each in sorted(members, key=lambda each: Layout.of(each.value).extent):
+            start, end = Layout.of(each.value).extent
+            if groups and start < groups[-1][1]:
+                first, last, group = groups.pop()
+                groups.append((first, max(last, end), [*group, each]))
+            else:
+                groups.append((start, end, [each]))
+        yield from groups

@@ -1,0 +1,1 @@
+"""Decides when to make a new plan, and for how much memory."""

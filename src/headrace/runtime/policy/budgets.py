@@ -1,0 +1,113 @@
+"""Turns the `ram` and `vram` options into bytes, from the memory that is free now."""
+
+import weakref
+from collections.abc import Mapping
+
+import torch
+
+from headrace.backends import Backend, host
+from headrace.planning.plan import Tier
+from headrace.planning.sizes import Size
+from headrace.runtime.options import Options
+from headrace.tensors.layout import CPU
+from headrace.transfer.ledger import Gauge, Ledger
+
+MOST_RAM_HEADROOM = 4 << 30
+
+_all: "weakref.WeakSet[Budgets]" = weakref.WeakSet()
+
+
+class Budgets:
+    """Engines whose budget for a device is "auto" share what is free on it, in proportion to their weights.
+
+    Before that, the ranks of a job on one host divide its RAM equally.
+    """
+
+    def __init__(self, options: Options, backend: Backend, second: Backend | None, ledger: Ledger) -> None:
+        self._backend, self._second, self._ledger = backend, second, ledger
+        self.top = Tier.VRAM if backend.has_vram else Tier.RAM
+        self.devices = {self.top: backend.device}
+        """Of each tier that has a budget, from the fastest down."""
+        if second:
+            self.devices[Tier.VRAM2] = second.device
+        if not backend.shares_ram:
+            self.devices[Tier.RAM] = CPU
+        self.weights = 0
+        """The bytes of all the engine's weights."""
+        self.activations = 0, True
+        """The bytes that a pass needs on the device besides, and whether that may be too little."""
+        self.resting = False
+        """Whether the engine has released its memory, and so claims no share."""
+        self.configure(options)
+
+    def configure(self, options: Options) -> None:
+        self._headroom = options.headroom
+        self.asked: dict[Tier, Size] = {tier: getattr(options, tier) for tier in self.devices}
+        if self._backend.device == options.offload_device:  # The model has been moved there.
+            self.asked[self.top] = options.vram2
+        self.names = {tier: tier.option for tier in self.asked}
+        """The option that each budget comes from."""
+        if self._backend.shares_ram:
+            total = self._backend.memory()[1]
+            sizes = {"vram": options.vram, "ram": options.ram}
+            name = min(
+                sizes, key=lambda name: {"min": -1, "auto": 2 * total}.get(sizes[name].word, sizes[name].of(total))
+            )
+            self.asked, self.names = {self.top: sizes[name]}, {self.top: name}
+
+    def join(self) -> None:
+        _all.add(self)
+
+    def leave(self) -> None:
+        _all.discard(self)
+
+    def tier_on(self, device: torch.device) -> Tier | None:
+        return next((tier for tier, each in self.devices.items() if each == device), None)
+
+    def shares_with(self, other: "Budgets") -> bool:
+        return any(map(other.tier_on, self.devices.values()))
+
+    def gauge(self, tier: Tier) -> Gauge:
+        return getattr(self._ledger, tier)
+
+    def memory(self, tier: Tier) -> tuple[int, int]:
+        backend = self._backend if tier is self.top else self._second if tier is Tier.VRAM2 else None
+        return backend.memory() if backend else host.memory()
+
+    def ceiling(self, tier: Tier) -> int | None:
+        """The budget that the user gave as a size."""
+        asked = self.asked[tier]
+        return None if asked.word else asked.of(self.memory(tier)[1] if asked.share else 0)
+
+    def room(self, uncounted: Mapping[Tier, int]) -> dict[Tier, int]:
+        """What each tier may hold now. `uncounted` is memory that weights take already, outside the ledger."""
+        return {tier: max(self._room(tier, uncounted.get(tier, 0)), 0) for tier in self.asked}
+
+    def _room(self, tier: Tier, uncounted: int) -> int:
+        asked = self.asked[tier]
+        if asked.word == "min":
+            return 0
+        free, total = self.memory(tier)
+        pool = free + uncounted + self.gauge(tier).held
+        if not asked.word:
+            headroom = self._headroom.of(total)  # Only one that the user asked for.
+            return min(asked.of(total), pool - headroom - self._reserve(tier, pool // 20))
+        tiers = {each: each.tier_on(self.devices[tier]) for each in _all if each is not self and not each.resting}
+        others = {each: its for each, its in tiers.items() if its and each.asked[its].word == "auto"}
+        pool += sum(other.gauge(its).held for other, its in others.items())
+        held, pool = pool - free, pool - self._auto_headroom(tier, total)
+        if tier is Tier.RAM and (ranks := host.local_ranks()) > 1:
+            pool = min(pool, (pool + host.held_by_other_ranks(held)) // ranks)
+        pool -= self._reserve(tier, pool // 3 if tier is Tier.VRAM else pool // 10)
+        return pool * max(self.weights, 1) // max(sum(each.weights for each in (self, *others)), 1)
+
+    def _auto_headroom(self, tier: Tier, total: int) -> int:
+        if not self._headroom.word:
+            return self._headroom.of(total)
+        return min(total // 10, MOST_RAM_HEADROOM) if tier is Tier.RAM else total // 25
+
+    def _reserve(self, tier: Tier, guess: int) -> int:
+        if tier is not self.top:
+            return 0
+        nbytes, unsure = self.activations
+        return max(nbytes, guess if unsure else 0)

@@ -1,0 +1,1 @@
+"""Running out of memory in the middle of a pass."""

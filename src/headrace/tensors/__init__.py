@@ -1,0 +1,1 @@
+"""Where a weight's bytes are, and the lazy tensor over them."""
