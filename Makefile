@@ -8,6 +8,7 @@ BIN := .venv/bin
 # Each lower bound in pyproject.toml, as an exact version.
 WANTED_oldest = $(shell grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/')
 WANTED_newest = --upgrade --upgrade-strategy eager
+QUANTIZED_TESTS = tests/formats/test_pickled.py tests/integrations/test_formats.py $(wildcard tests/quantization/test_triton*.py)
 
 .PHONY: demo test test-quantized test-oldest test-newest lint
 .PHONY: install-transformers install-dev install-oldest install-newest
@@ -21,8 +22,8 @@ test: install-dev
 
 # Apart from the rest, since peft and transformers behave differently once these are installed.
 test-quantized: install-dev
-	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/quantized torchao optimum-quanto bitsandbytes ninja
-	PYTHONPATH=.venv/quantized HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 tests/formats/test_pickled.py tests/integrations/test_formats.py
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/quantized torchao optimum-quanto bitsandbytes ninja triton
+	PYTHONPATH=.venv/quantized HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(QUANTIZED_TESTS)
 
 # The two ends of what pyproject.toml admits. Each has an environment of its own, and ignores TORCH.
 test-oldest test-newest: test-%: install-%
