@@ -105,7 +105,11 @@ def test_only_the_options_given_are_passed_on(loads):
     assert refusal("m") == "headrace: [bold]\\x1b[2Jstop\n"
     refusal("m", "--ram", "1GB", "--keep", "a", "--keep", "b.*", "--no-pin-memory", "--blocks-to-swap", 0)
     given = {"ram": "1GB", "keep": ["a", "b.*"], "pin_memory": False, "blocks_to_swap": 0}
-    assert loads == [("m", {}), ("m", given)]
+    refusal(
+        "m", "--dtype", "bf16", "--dtype", "vae=fp32", "--component", "unet=a=b.gguf", "--config", "c", "--no-fused"
+    )
+    more = {"dtype": {"default": "bf16", "vae": "fp32"}, "unet": "a=b.gguf", "config": "c", "fused": False}
+    assert loads == [("m", {}), ("m", given), ("m", more)]
 
 
 @pytest.mark.parametrize(

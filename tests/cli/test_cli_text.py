@@ -54,7 +54,7 @@ def test_answers_go_to_a_file_and_never_over_the_prompts(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_prompts_are_read_as_editors_save_them(tmp_path, encoding, newline):
     (tmp_path / "p").write_bytes(newline.join(["café", " ", "a\u2028b ", ""]).encode(encoding))
-    assert files.read_prompts(str(tmp_path / "p"), None) == {1: "café", 3: "a\u2028b"}
+    assert files.read_prompts(str(tmp_path / "p")) == {1: "café", 3: "a\u2028b"}
 
 
 def test_a_legacy_encoding_is_refused_with_its_line(tmp_path):

@@ -2,125 +2,100 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
-import headrace
-from headrace.cli import bars, files, ranks, shared, terminal
+from headrace.cli import draw, files, outputs, ranks, shared, talk, terminal
+from headrace.cli.loading import Additions, Loading, is_pipeline
 from headrace.cli.session import Session
-from headrace.errors import HeadraceError, OptionError
-
-BATCH_SIZE = 32
+from headrace.errors import OptionError
 
 
+@shared.with_groups
 def run(
-    context: Context,
-    model: shared.Model,
-    prompt: Annotated[str | None, Argument(metavar="PROMPT", help="Leave it out to chat with a chat model.")] = None,
-    ram: shared.Ram = None,
-    vram: shared.Vram = None,
-    offload_device: shared.OffloadDevice = None,
-    headroom: shared.Headroom = None,
-    device: shared.Device = None,
-    dtype: shared.Dtype = None,
-    storage_dtype: shared.StorageDtype = None,
-    reader: shared.Reader = None,
-    spill_dir: Annotated[str | None, Option(metavar="DIR", help="For weights in no budget and no file.")] = None,
-    pin_memory: Annotated[bool | None, Option(help="Pin host memory for copies to the GPU.")] = None,
-    keep: shared.Keep = None,
-    stream: shared.Stream = None,
-    blocks_to_swap: shared.BlocksToSwap = None,
-    swap_io_components: shared.SwapIoComponents = False,
-    revision: shared.Revision = None,
-    variant: shared.Variant = None,
-    subfolder: shared.Subfolder = None,
-    trust_remote_code: shared.TrustRemoteCode = False,
-    lora: Annotated[list[str] | None, Option(metavar="FILE[:SCALE]", help="Apply a LoRA. Repeatable.")] = None,
+    *,
+    loading: Loading,
+    additions: Additions,
+    prompt: Annotated[
+        str | None, Argument(metavar="PROMPT", help="Leave it out to chat with a chat model. - is all of stdin.")
+    ] = None,
+    prompts: Annotated[str | None, Option(metavar="FILE", help="A prompt on each line. - is stdin.")] = None,
+    image: Annotated[
+        list[str] | None, Option(metavar="FILE", help="An image to ask about, or to start from. Repeatable.")
+    ] = None,
     seed: Annotated[int | None, Option(metavar="N", min=0, max=2**64 - 1, help="Make sampling repeatable.")] = None,
-    report: Annotated[str | None, Option(metavar="FILE", help="Write a trace of the run, as .html or .json.")] = None,
-    draft: Annotated[
-        str | None, Option(metavar="MODEL", help="Language models: a small one that drafts tokens for it to check.")
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="NAME=VALUE", help="Any other argument of generate() or of the pipeline. Repeatable."),
     ] = None,
-    prompts: Annotated[
-        str | None, Option(metavar="FILE", help="Language models: answer each line, as JSON Lines. - is stdin.")
-    ] = None,
-    batch_size: Annotated[
-        int | None, Option(metavar="N", min=1, help=f"With --prompts: the most at once, {BATCH_SIZE} unless given.")
-    ] = None,
-    max_new_tokens: Annotated[int | None, Option(metavar="N", min=1, help="Language models: longest answer.")] = None,
-    steps: Annotated[int | None, Option(metavar="N", min=1, help="Pipelines: denoising steps.")] = None,
-    width: Annotated[int | None, Option(metavar="N", min=1, help="Pipelines: width in pixels.")] = None,
-    height: Annotated[int | None, Option(metavar="N", min=1, help="Pipelines: height in pixels.")] = None,
-    frames: Annotated[int | None, Option(metavar="N", min=1, help="Pipelines: frames of video.")] = None,
-    image: Annotated[str | None, Option(metavar="FILE", help="Pipelines: an image to start from.")] = None,
     output: Annotated[
         str | None, Option("--output", "-o", metavar="FILE", help="The image or video, or the answers to --prompts.")
     ] = None,
+    report: Annotated[str | None, Option(metavar="FILE", help="Write a trace of the run, as .html or .json.")] = None,
+    text: talk.TextOptions,
+    picture: draw.PictureOptions,
 ) -> None:
     """Run a language model or a diffusion pipeline within a memory budget."""
-    source = os.path.expanduser(model)
-    options = shared.passed_on(context) | shared.given(pin_memory=pin_memory, draft=draft and os.path.expanduser(draft))
-    flags = shared.given(steps=steps, width=width, height=height, frames=frames, image=image)
-    text_flags = shared.given(max_new_tokens=max_new_tokens, prompts=prompts)
-
-    with terminal.plain_errors(), ranks.joined(device) as team:
+    with terminal.plain_errors(), ranks.joined(loading.device) as team:
         # All that can be judged without the model comes before its download.
         if prompts is not None and prompt is not None:
             raise OptionError("Give either a PROMPT or --prompts, not both.")
-        if prompts is None and batch_size is not None:
-            raise OptionError("--batch-size is for --prompts.")
+        if prompts is None:
+            shared.refuse({"batch_size": text.batch_size}, "--prompts")
         if team.options:
-            _refuse(shared.given(lora=lora or None, draft=draft), "one process, and torchrun has started several")
-        if not team.leads:
-            report = output = None
-        loras = [files.parse_lora(text) for text in lora or ()]
-        report_path = None if report is None else files.report_path(report)
-        output_path = None if output is None else files.writable(output)
-        if report_path and output_path and report_path.resolve() == output_path.resolve():
-            raise OptionError(f"-o and --report both name {output_path}. Choose another name for one.")
-        lines = None if prompts is None else team.agree(lambda: files.read_prompts(prompts, output_path))
-        if prompt is not None:
-            prompt = prompt.encode(errors="surrogateescape").decode(errors="replace")  # Arguments can be any bytes.
-        if image is not None:
-            from headrace.generation.images import open_image
+            shared.refuse(vars(additions), "one process, and torchrun has started several")
+        pairs = shared.parse_pairs("--set", settings)
+        inputs = outputs.Inputs(
+            files=[prompts, *(image or ()), *picture.files(), *pairs.values()],
+            models=[*loading.sources(), *additions.sources()],
+        )
+        output_path, report_path = _outputs(inputs, output, report) if team.leads else (None, None)
+        session = Session(
+            prompt=None if prompt is None else team.agree(lambda: _prompt(prompt)),
+            prompts=None if prompts is None else team.agree(lambda: files.read_prompts(prompts)),
+            images=[_image(name) for name in image or ()],
+            settings={name: shared.parse_value(value) for name, value in pairs.items()},
+            seed=seed,
+            output=output_path,
+            report=report_path,
+            inputs=inputs,
+            team=team,
+        )
+        draw.check(session, picture)
 
-            flags["image"] = open_image(Path(os.path.expanduser(image)))
-        if output_path and not lines:
-            from headrace.generation.images import check_suffix
-
-            check_suffix(output_path)
-
-        session = Session(_load(source, options | team.options), loras, seed, report_path, team)
-        if not hasattr(session.model, "forward"):  # Models have one, and pipelines do not.
-            _refuse(text_flags, f"language models, and {model} is a diffusion pipeline")
-            session.draw(prompt, flags, output_path)
-            return
-        _refuse(flags, f"diffusion pipelines, and {model} is not one")
-        tokenizer = _tokenizer(session.model, source, shared.passed_on(context, shared.HUB_OPTIONS))
-        if lines:
-            session.answer_all(tokenizer, lines, max_new_tokens, batch_size or BATCH_SIZE, output_path)
+        model = loading.load(**additions.arguments(), **team.options)
+        if is_pipeline(model):
+            shared.refuse(vars(text), f"language models, and {loading.model} is a diffusion pipeline")
+            additions.add_loras(model)
+            draw.draw(model, session, picture)
         else:
-            _refuse(shared.given(output=output), "diffusion pipelines and --prompts")
-            session.talk(tokenizer, prompt, max_new_tokens)
+            from headrace.generation.text import check_writes_text
+
+            shared.refuse(vars(picture), f"diffusion pipelines, and {loading.model} is not one")
+            check_writes_text(model)
+            tokenizer = loading.load_tokenizer()
+            additions.add_loras(model)
+            talk.talk(model, tokenizer, session, text)
 
 
-def _refuse(flags: dict[str, Any], purpose: str) -> None:
-    for name in flags:
-        raise OptionError(f"--{name.replace('_', '-')} is for {purpose}.")
+def _outputs(inputs: outputs.Inputs, output: str | None, report: str | None) -> tuple[Path | None, Path | None]:
+    if report is not None and Path(report).suffix.lower() not in (".html", ".json"):
+        raise OptionError(f"--report {report}: the name must end in .html or .json.")
+    output_path = None if output is None else inputs.writable(output)
+    report_path = None if report is None else inputs.writable(report, "--report")
+    if report_path and output_path and report_path.resolve() == output_path.resolve():
+        raise OptionError(f"-o and --report both name {output_path}. Choose another name for one.")
+    return output_path, report_path
 
 
-def _load(source: str, options: dict[str, Any]) -> Any:
-    try:
-        with bars.only_downloads():
-            return headrace.from_pretrained(source, **options)
-    except ValueError as error:  # How the libraries refuse an unknown architecture, or code that is not trusted.
-        raise HeadraceError(str(error)) from error
+def _prompt(argument: str) -> str:
+    return files.read_text("-", "Standard input").strip() if argument == "-" else shared.as_text(argument)
 
 
-def _tokenizer(model: Any, source: str, hub_options: dict[str, Any]) -> Any:
-    from headrace.generation import text
+def _image(name: str) -> Path:
+    from headrace.generation.images import open_image
 
-    text.check_writes_text(model)
-    with bars.only_downloads():
-        return text.load_tokenizer(source, **hub_options)
+    path = Path(os.path.expanduser(name))
+    open_image(path)
+    return path

@@ -1,46 +1,80 @@
-"""The arguments that several commands take."""
+"""Options in groups, so that several commands can take the same ones, and the forms that their values share."""
 
+import ast
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Option
 
-HUB_OPTIONS = ("revision", "subfolder", "trust_remote_code")
-MODEL_OPTIONS = (
-    *("ram", "vram", "offload_device", "headroom", "device", "dtype", "storage_dtype", "reader", "spill_dir"),
-    *("keep", "stream", "blocks_to_swap", "swap_io_components", "variant", *HUB_OPTIONS),
-)
-"""The arguments that go to the library as they are. Commands get them from their context."""
+from headrace.errors import OptionError
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A hub name, a folder or a file.")]
-Ram = Annotated[str | None, Option(metavar="SIZE", help="Most RAM for weights: 8GB, 50%, min or auto.")]
-Vram = Annotated[str | None, Option(metavar="SIZE", help="Most GPU memory, as for --ram. For two: 0=8GB,1=20GB.")]
-OffloadDevice = Annotated[str | None, Option(metavar="DEVICE", help="A second GPU that holds weights: cuda:1.")]
-Headroom = Annotated[str | None, Option(metavar="SIZE", help="What an auto budget leaves free.")]
 Device = Annotated[str | None, Option(help="Where the model computes: cuda, cuda:1, cpu or auto.")]
-Dtype = Annotated[str | None, Option(help="The dtype to compute in, such as bfloat16.")]
-StorageDtype = Annotated[
-    str | None, Option(metavar="DTYPE", help="Hold and move weights in a narrower dtype, such as fp8. Lossy.")
-]
-Reader = Annotated[str | None, Option(help="How the disk is read: direct, buffered, gds or auto.")]
-Keep = Annotated[list[str] | None, Option(metavar="GLOB", help="Always on the device. Repeatable.")]
-Stream = Annotated[list[str] | None, Option(metavar="GLOB", help="Never kept on the device. Repeatable.")]
-BlocksToSwap = Annotated[int | None, Option(metavar="N", help="Stream this many repeated blocks.")]
-SwapIoComponents = Annotated[
-    bool, Option("--swap-io-components", help="Also stream the parts outside the repeated blocks.")
-]
-Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
-Variant = Annotated[str | None, Option(help="A variant of the weight files, such as fp16.")]
-Subfolder = Annotated[str | None, Option(help="The model's folder inside its repository.")]
-TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each dataclass among a command's parameters, and gives the command the dataclass."""
+    declared = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: parameter.annotation
+        for name, parameter in declared.items()
+        if dataclasses.is_dataclass(parameter.annotation)
+    }
+    flat = [
+        field.replace(kind=field.KEYWORD_ONLY)
+        for name, parameter in declared.items()
+        for field in (inspect.signature(groups[name]).parameters.values() if name in groups else [parameter])
+    ]
+
+    @functools.wraps(command)
+    def regroup(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        command(**values)
+
+    regroup.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    regroup.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return regroup
+
+
 def given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+    return {name: value for name, value in options.items() if value is not None and value != []}
 
 
-def passed_on(context: Context, names: tuple[str, ...] = MODEL_OPTIONS) -> dict[str, Any]:
-    """Those of the command's arguments that the user gave."""
-    values = ((name, context.params.get(name)) for name in names)
-    values = ((name, list(value) if isinstance(value, tuple) else value) for name, value in values)
-    return given(**{name: value for name, value in values if value is not False and value != []})
+def refuse(flags: dict[str, Any], purpose: str) -> None:
+    """Refuses the first of these that the user gave."""
+    for name in given(**flags):
+        raise OptionError(f"--{name.replace('_', '-')} is for {purpose}.")
+
+
+def parse_pairs(flag: str, texts: Iterable[str] | None, default_name: str | None = None) -> dict[str, str]:
+    """The values of a repeated `--flag NAME=VALUE`, by name."""
+    pairs: dict[str, str] = {}
+    for text in texts or ():
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not equals and default_name:
+            name, value = default_name, name
+        elif not (equals and name):
+            raise OptionError(f"{flag} {text}: write it as NAME=VALUE.")
+        if name in pairs:
+            raise OptionError(f"{flag} gives {name} twice. Leave one out.")
+        pairs[name] = value
+    return pairs
+
+
+def parse_value(text: str) -> Any:
+    """A value as JSON or Python writes it. Anything else is text."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError):
+            return parse(text)
+    return text
+
+
+def as_text(argument: str) -> str:
+    """An argument can be any bytes, and a tokenizer takes only Unicode."""
+    return argument.encode(errors="surrogateescape").decode(errors="replace")
