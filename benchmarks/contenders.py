@@ -48,9 +48,8 @@ def _load_headrace(workload: Workload, scratch: Path, **options: object) -> torc
     import headrace
 
     budgets = {tier: nbytes for tier, nbytes in [("ram", workload.ram), ("vram", workload.vram)] if nbytes is not None}
-    return headrace.from_pretrained(
-        workload.model.folder, device=workload.device, dtype=torch.bfloat16, **budgets, **options
-    )
+    model = workload.model
+    return headrace.from_pretrained(model.source, device=workload.device, dtype=model.dtype, **budgets, **options)
 
 
 PLAIN = Contender(

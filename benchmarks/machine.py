@@ -27,6 +27,13 @@ def clock(device: str) -> float:
     return time.perf_counter()
 
 
+def start_driver(device: str) -> None:
+    """A GPU's driver and cuBLAS count as imports."""
+    if device == "cuda":
+        square = torch.ones(64, 64, dtype=torch.bfloat16, device="cuda")
+        (square @ square).cpu()
+
+
 def bytes_read() -> int:
     """What this process has fetched from storage (`read_bytes`), which leaves out hits in the page cache."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import torch
 
 from benchmarks import machine
@@ -174,15 +175,16 @@ def creating(folder: Path) -> Iterator[Path]:
 
 
 class Noise:
-    """An endless supply of bf16 weights: one random block, over and over."""
+    """An endless supply of weights: one random block of bytes, over and over. The default is of bf16 values."""
 
     LENGTH = 8_388_617  # Odd, so that tensors, whose sizes are round, all start at different places in it.
 
-    def __init__(self) -> None:
+    def __init__(self, block: np.ndarray | None = None) -> None:
         self.generator = torch.Generator().manual_seed(0)
-        values = 0.02 * torch.randn(self.LENGTH, generator=self.generator, device="cpu")
-        self._block = values.bfloat16().view(torch.uint8).numpy()
-        self._position = 0
+        if block is None:
+            values = 0.02 * torch.randn(self.LENGTH, generator=self.generator, device="cpu")
+            block = values.bfloat16().view(torch.uint8).numpy()
+        self._block, self._position = block, 0
 
     def write(self, file: BinaryIO, nbytes: int) -> None:
         while nbytes:

@@ -7,7 +7,7 @@ import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 
@@ -27,6 +27,12 @@ class Model:
     folder: Path
     library: str
     class_name: str
+    dtype: ClassVar[torch.dtype | None] = torch.bfloat16
+
+    @property
+    def source(self) -> Path:
+        """What a user would name to load it."""
+        return self.folder
 
     @property
     def files(self) -> list[Path]:
@@ -38,6 +44,23 @@ class Model:
 
     def import_class(self) -> type:
         return getattr(importlib.import_module(self.library), self.class_name)
+
+
+@dataclass(frozen=True)
+class Gguf(Model):
+    """A folder with one GGUF file, which is run in the default dtype."""
+
+    library: str = "transformers"
+    class_name: str = "PreTrainedModel"
+    dtype = None
+
+    @property
+    def source(self) -> Path:
+        return self.folder / "model.gguf"
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.source]
 
 
 @dataclass(frozen=True)
@@ -73,6 +96,7 @@ class Contender:
     reads_ahead: bool = False
     same_output: bool = True  # False where it computes something else on purpose.
     note: str = ""
+    model: Model | None = None  # In place of the workload's.
 
     def missing(self) -> list[str]:
         return [name for name in self.imports if importlib.util.find_spec(name.partition(".")[0]) is None]

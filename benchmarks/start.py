@@ -40,14 +40,16 @@ def streaming_budget(subject: Subject) -> int:
 
 def first_step(subject: Subject, contender: str, scratch: Path) -> tuple[float, object]:
     quieten()
+    device = subject.device
+    machine.start_driver(device)
     load = {
-        "plain": subject.mapped,
+        "plain": partial(subject.mapped, **({} if device == "cpu" else {"device_map": device})),
         "headrace": subject.offloaded,
         "streaming": partial(subject.offloaded, streaming_budget(subject)),
         "accelerate": partial(subject.accelerated, streaming_budget(subject), scratch),
     }[contender]
-    loading, model = timed(load)
-    running, output = timed(step := subject.inputs.first(model, "cpu"))
+    loading, model = timed(load, device)
+    running, output = timed(step := subject.inputs.first(model, device), device)
     if contender == "plain" and subjects.align(model):
         output = step()
     return loading + running, output.tolist()
@@ -105,12 +107,13 @@ def fill_cache(files: list[Path]) -> None:
 
 
 def checks(settings: Settings) -> Iterator[Check]:
-    chosen = list(subjects.real(settings))
+    chosen = list(subjects.for_this_machine(settings))
     classes = [subject.model.import_class().__module__ for subject in chosen]
     multiprocessing.set_forkserver_preload(["benchmarks.subjects", "headrace.api", "accelerate", *classes])
     for subject in chosen:
         yield from races("after the imports", after_imports, subject, settings.dir, settings.rounds)
-    for subject in [each for each in chosen if each.inputs is subjects.TEXT][-1:]:
+    # The models for a GPU are random, and have no tokenizer.
+    for subject in [subject for subject in chosen if subject.inputs is subjects.TEXT and subject.device == "cpu"][-1:]:
         yield from races("all of `headrace run`", whole_process, subject, settings.dir, settings.rounds)
 
 

@@ -46,9 +46,7 @@ class _Loaded:
         workload.model.import_class()
         for name in contender.imports:
             pkgutil.resolve_name(name)
-        if workload.device == "cuda":
-            square = torch.ones(64, 64, dtype=torch.bfloat16, device="cuda")
-            (square @ square).cpu()  # The driver and cuBLAS count as imports.
+        machine.start_driver(workload.device)
         self.imports_ram = machine.peak_ram()
         self.model = contender.load(workload, scratch)
         self.steps: dict[str, Step] = {}
