@@ -1,6 +1,8 @@
 """Every private torch API that headrace uses. tests/test_torch_private.py fails when torch changes one."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, BinaryIO, TypeVar, cast
 
 import torch
@@ -119,12 +121,21 @@ def in_transform() -> bool:
     return _C._functorch.peek_interpreter_stack() is not None
 
 
-def before_torch_save(notice: Callable[[Any], object]) -> Callable[[], None]:
-    """Have `torch.save` call `notice` with its destination before it opens that. Returns the undoing."""
+def redirect_torch_save(redirect: Callable[[Any], AbstractContextManager[Any]]) -> Callable[[], None]:
+    """Have `torch.save` write inside `redirect(destination)`, to what that gives. Returns the undoing."""
     serialization: Any = torch.serialization
-    check = serialization._check_save_filelike
-    serialization._check_save_filelike = lambda destination: (notice(destination), check(destination))
-    return lambda: setattr(serialization, "_check_save_filelike", check)
+    open_zip, open_legacy = serialization._open_zipfile_writer, serialization._open_file_like
+
+    @contextmanager
+    def writing(opener: Callable[..., Any], destination: Any, *mode: str) -> Iterator[Any]:
+        with redirect(destination) as other, opener(other, *mode) as file:
+            yield file
+
+    def open_file_like(file: Any, mode: str) -> Any:
+        return writing(open_legacy, file, mode) if "w" in mode else open_legacy(file, mode)
+
+    vars(serialization).update(_open_zipfile_writer=partial(writing, open_zip), _open_file_like=open_file_like)
+    return partial(vars(serialization).update, _open_zipfile_writer=open_zip, _open_file_like=open_legacy)
 
 
 def profiler_is_on() -> bool:

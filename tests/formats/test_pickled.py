@@ -101,7 +101,7 @@ def test_saving_over_the_file_that_a_model_streams_from(device, tmp_path, zipped
     del model, each
     gc.collect()
     assert len(overwrite._undo) == hooks
-    assert hooks or torch.serialization._check_save_filelike.__module__ == "torch.serialization"
+    assert hooks or torch.serialization._open_file_like.__module__ == "torch.serialization"
 
 
 def test_the_private_unpickler_takes_our_storages_and_runs_no_code():

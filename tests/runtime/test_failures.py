@@ -4,6 +4,7 @@ import errno
 import gc
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -97,7 +98,8 @@ def test_a_file_that_changes_is_an_error_that_names_it(twins, change):
     pair = twins(budget="min")
     pair.agree()
     other = save(Net(), pair.path.with_name("other")).read_bytes()
-    pair.path.write_bytes(other if change == "overwrite" else other[:5000])
+    with pair.path.open("r+b") as file:
+        file.write(other) if change == "overwrite" else file.truncate(5000)
     for use in (pair.agree, lambda: pair.model.layers[4].up.weight.sum(), lambda: pair.model.head.weight.data_ptr()):
         with pytest.raises(headrace.CheckpointError, match=f"{pair.path.name}.*changed"):
             use()
@@ -110,6 +112,40 @@ def test_a_file_that_is_replaced_or_deleted_keeps_giving_the_old_weights(twins, 
         os.replace(save(Net(), pair.path.with_name("other")), pair.path)
     else:
         pair.path.unlink()
+    pair.agree()
+
+
+def _through_open(state, path):
+    with open(path, "wb") as file:
+        torch.save(state, file)
+
+
+SAVES = {
+    "torch.save": torch.save,
+    "legacy": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "open": _through_open,
+    "copy": lambda state, path: (torch.save(state, f"{path}.new"), shutil.copyfile(f"{path}.new", path)),
+}
+
+
+@pytest.mark.parametrize("how", SAVES)
+def test_saving_over_the_source_keeps_the_model_and_the_permissions(twins, how):
+    pair = twins(budget="min")
+    pair.path.chmod(0o600)
+    SAVES[how](pair.model.state_dict(), pair.path)
+    with pair.path.open("rb") as file:
+        same(dict(torch.load(file, map_location="cpu")), {k: v.cpu() for k, v in pair.plain.state_dict().items()})
+    assert pair.path.stat().st_mode & 0o777 == 0o600
+    pair.agree()
+
+
+@pytest.mark.parametrize("how", ["torch.save", "legacy"])
+def test_saving_over_the_source_leaves_the_old_file_if_it_fails(twins, how):
+    pair = twins(budget="min")
+    before, names = pair.path.read_bytes(), os.listdir(pair.path.parent)
+    with pytest.raises(TypeError, match="pickle"):
+        SAVES[how]({**pair.model.state_dict(), "lock": threading.Lock()}, pair.path)
+    assert (pair.path.read_bytes(), os.listdir(pair.path.parent)) == (before, names)
     pair.agree()
 
 

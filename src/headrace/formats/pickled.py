@@ -13,7 +13,6 @@ import torch
 from headrace import torch_private
 from headrace.errors import CheckpointError
 from headrace.formats.messages import DAMAGED, MAX_HEADER_BYTES, MAX_TENSORS, UNFINISHED, bad_tensor, quote
-from headrace.tensors import overwrite
 from headrace.tensors.file import File, Range
 from headrace.tensors.layout import Layout
 from headrace.tensors.subclass import inner_names
@@ -84,7 +83,6 @@ def read_header(file: File, whole: bool = False) -> tuple[dict[str, Pickled], di
     except Exception as error:  # Unpickling damaged bytes can raise anything.
         raise _refusal(file, error) from error
     file.check_unchanged()
-    overwrite.guard(file)
     return entries, {str(key): value for key, value in top.items() if isinstance(value, str | int | float)}
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from headrace.backends import disk
 from headrace.errors import CheckpointError
+from headrace.tensors import overwrite
 
 
 class File:
@@ -24,6 +25,7 @@ class File:
             raise CheckpointError(f"{self.name}: cannot be opened ({error.strerror}).") from error
         self._stamp = self._current_stamp()
         self.size = self._stamp[0]
+        overwrite.guard(self, os.fstat(self.fd))
 
     @property
     def has_name(self) -> bool:
