@@ -34,7 +34,7 @@ def test_reads_from_two_threads_without_preadv(mode, in_place, without_preadv, t
     file, reader, reads = File(tmp_path / "file"), Reader(mode), []
     for start, end in [(0, PAGE), (5, 9), (PAGE - 1, 5 * PAGE + 1), (3 * PAGE + 7, len(data))] * 10:
         out, at = host.as_tensor(host.map_pages(11 * PAGE)), start % PAGE + (not in_place)
-        reads.append((reader.read(Range(file, start, end - start), out, at), out, bytes(at) + data[start:end]))
+        reads.append((reader.read([(Range(file, start, end - start), at)], out), out, bytes(at) + data[start:end]))
     for jobs, out, expected in reads:
         for job in jobs:
             job.wait()

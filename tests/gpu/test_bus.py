@@ -31,7 +31,7 @@ def _without_wait(monkeypatch, which):
     elif which == "overwrites bytes":
         monkeypatch.setattr(CudaBackend, "copy", lambda self, pairs, after: copy(self, pairs, ()))
     else:
-        monkeypatch.setattr(Reader, "_read", lambda *args: read(*args[:4], (), *args[5:]))
+        monkeypatch.setattr(Reader, "_read", lambda *args: read(*args[:3], (), *args[4:]))
 
 
 @pytest.mark.parametrize("race", ["reads bytes", "overwrites bytes", "host changed"])

@@ -229,7 +229,7 @@ def test_the_doctor_gives_a_fix_for_each_problem(tmp_path, monkeypatch):
     (switch := tmp_path / "enabled").write_text("always madvise [never]")
     monkeypatch.setattr(doctor, "HUGE_PAGES", switch)
     monkeypatch.setattr(doctor, "SLOW_DISK", 1e15)
-    monkeypatch.setattr(File, "direct_fd", None)
+    monkeypatch.setattr(File, "refuses_direct", True)
     monkeypatch.setattr("headrace.backends.host.memory", lambda: (400 * MB, 500 * MB))
     out = command("doctor", tmp_path).stdout
     assert all(fix in out for fix in ("docker run --memory", "NVMe", "local file system"))

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from headrace import CheckpointError
 from headrace.backends import disk, host
+from headrace.insight import speeds
 from headrace.tensors.file import File, Range
 from headrace.transfer import reader
 
@@ -33,7 +34,7 @@ def path(tmp_path_factory):
 def read(path, mode, offset=100, nbytes=30_000, at=100):
     out, each = torch.frombuffer(mmap.mmap(-1, 60_000), dtype=torch.uint8), reader.Reader(mode)
     try:
-        for job in each.read(Range(File(path), offset, nbytes), out, at):
+        for job in each.read([(Range(File(path), offset, nbytes), at)], out):
             job.wait()
     finally:
         each.stop()
@@ -76,6 +77,18 @@ def test_file_systems_that_do_not_play_along(path, monkeypatch, fault):
     if fault != "reads little":
         with pytest.raises(CheckpointError, match="refuses direct reads"):
             read(path, "direct")
+
+
+def test_many_short_ranges_of_many_files_take_few_jobs_and_one_descriptor_a_file(path):
+    before, files = psutil.Process().num_fds(), [File(path) for _ in range(3)]
+    reads = [(Range(files[at // 20], 701 * at, 500), 500 * at) for at in range(60)]
+    out, threads = torch.zeros(30_000, dtype=torch.uint8), reader.Reader("auto")
+    jobs = threads.read(reads, out)
+    for job in jobs:
+        job.wait()
+    threads.stop()
+    assert bytes(out.numpy()) == b"".join(CONTENT[701 * at :][:500] for at in range(60))
+    assert len(jobs) <= 6 and psutil.Process().num_fds() <= before + 3
 
 
 V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
@@ -133,18 +146,18 @@ def test_a_slow_disk_is_spared_what_the_page_cache_has(tmp_path, monkeypatch, ca
     os.fsync(file.fd)
     if not cached:
         os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)
-    if file.direct_fd is None or disk.is_cached(file.fd, 1 << 20) != cached:
+    if not speeds.allows_direct_reads(file) or disk.is_cached(file.fd, 1 << 20) != cached:
         pytest.skip("this file system has no cache to pass by")
 
     def slow(fd, buffers, offset, read_at=disk.read_at):
-        direct.append(fd == file.direct_fd)
+        direct.append(fd != file.fd)
         time.sleep(0.02 * direct[-1])
         return read_at(fd, buffers, offset)
 
     monkeypatch.setattr(disk, "read_at", slow)
     out = host.as_tensor(host.map_pages(32 << 20))
     for at in range(0, 32 << 20, 4 << 20):
-        each.read(Range(file, at, 4 << 20), out, at)[0].wait()
+        each.read([(Range(file, at, 4 << 20), at)], out)[0].wait()
     each.stop()
     assert bytes(out.numpy()) == content
     assert direct == [True] * 4 + [not cached] * 4

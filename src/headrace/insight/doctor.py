@@ -107,7 +107,7 @@ def _devices() -> Iterator[Finding]:
 def _disk(path: Path) -> Iterator[Finding]:
     try:
         with speeds.files_to_time(path) as files:
-            speed, direct = speeds.disk_speed(files), all(file.direct_fd is not None for file in files)
+            speed, direct = speeds.disk_speed(files), all(map(speeds.allows_direct_reads, files))
     except OSError as error:
         yield Finding("disk", f"{path} cannot be timed ({error.strerror})", "Name a model's folder, or a writable one.")
         return

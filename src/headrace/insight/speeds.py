@@ -28,12 +28,18 @@ def disk_speed(files: Sequence[File], reader_mode: str = "auto") -> float:
         while not nbytes or (nbytes < sum(sizes) and time.perf_counter() - began < SECONDS):
             (file,) = chance.choices(files, sizes)
             size = min(file.size, len(buffer))
-            for job in reader.read(Range(file, chance.randint(0, file.size - size) // PAGE * PAGE, size), buffer, 0):
+            stretch = Range(file, chance.randint(0, file.size - size) // PAGE * PAGE, size)
+            for job in reader.read([(stretch, 0)], buffer):
                 job.wait()
             nbytes += size
         return nbytes / (time.perf_counter() - began)
     finally:
         reader.stop()
+
+
+def allows_direct_reads(file: File) -> bool:
+    with file.direct() as fd:
+        return fd is not None
 
 
 @contextmanager

@@ -4,7 +4,8 @@ import errno
 import os
 import stat
 import weakref
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from headrace.backends import disk
@@ -14,6 +15,9 @@ from headrace.tensors import overwrite
 
 class File:
     """Stays open while anything refers to it, so a file that is deleted or replaced keeps giving its old bytes."""
+
+    refuses_direct = False
+    """Whether a read past the page cache has failed."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(path)
@@ -39,13 +43,20 @@ class File:
         status = os.fstat(self.fd)
         return status.st_size, status.st_mtime_ns
 
-    @cached_property
-    def direct_fd(self) -> int | None:
-        """A descriptor that bypasses the page cache, or None where the system refuses one."""
+    @contextmanager
+    def direct(self) -> Iterator[int | None]:
+        """A descriptor that bypasses the page cache, or None where the system refuses one.
+
+        It is opened anew each time, so that a checkpoint of hundreds of shards takes one descriptor for each.
+        """
+        fd = None
+        with suppress(OSError):
+            fd = None if self.refuses_direct else disk.reopen_uncached(self.fd)
         try:
-            return self._own(disk.reopen_uncached(self.fd))
-        except OSError:
-            return None
+            yield fd
+        finally:
+            if fd is not None:
+                os.close(fd)
 
     def check_unchanged(self) -> None:
         """Call after reading: a writer changes the time stamp before it changes the bytes."""

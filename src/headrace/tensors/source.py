@@ -115,11 +115,11 @@ class Stored(Source):
         return cls(ranges, offset % LINE if stays else 0)
 
     @cached_property
-    def _starts(self) -> list[int]:
+    def starts(self) -> list[int]:
         return [0, *itertools.accumulate(piece.nbytes for piece in self.ranges)]
 
     def cut(self, start: int, nbytes: int) -> Iterator[Range]:
-        for at, skip, count in _covered(self._starts, start, nbytes):
+        for at, skip, count in _covered(self.starts, start, nbytes):
             yield Range(self.ranges[at].file, self.ranges[at].offset + skip, count)
 
     def slice(self, start: int, nbytes: int) -> "Stored":
@@ -140,7 +140,7 @@ class Stored(Source):
     def from_files(self) -> torch.Tensor:
         out = empty_bytes(self.nbytes, CPU, self.skew)
         memory = as_memory(out)
-        for start, (file, offset, nbytes) in zip(self._starts, self.ranges, strict=False):
+        for start, (file, offset, nbytes) in zip(self.starts, self.ranges, strict=False):
             file.read_into(memory[start : start + nbytes], offset)
             file.check_unchanged()
         return out

@@ -7,10 +7,10 @@ import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise, starmap
 
 import numpy
 import torch
@@ -32,6 +32,8 @@ TIMING_SHARE = 0.02
 SLOWER_THAN_RAM = 2e9
 """In bytes a second, for one thread. From a disk that is slower, the page cache's copy is worth the CPU's time."""
 
+Read = tuple[Range, int]
+"""A range, and the offset in memory at which it lands."""
 Watch = Callable[[int], AbstractContextManager[object]]
 """Is given the size of a read, and is open for as long as that takes."""
 
@@ -65,68 +67,102 @@ class Reader:
 
     def read(
         self,
-        piece: Range,
+        reads: Sequence[Read],
         out: torch.Tensor,
-        at: int,
         after: Sequence[Event] = (),
-        watch: Watch = nullcontext,
+        watch: Read = tuple[Range, int]
+"""A range, and the offset in memory at which it lands."""
+Watch = nullcontext,
         once: bool = False,
     ) -> list[Job]:
-        """Start reading to `out[at:]`, once `after` have passed. No byte around the range is touched.
+        """Start reading each range to its offset in `out`, once `after` have passed. No other byte is touched.
 
         It is quickest when the address and the file offset are equally far into a page. If `out` is on a GPU, the
         bytes go there by GPUDirect Storage. `once` is for bytes that are waited for, and not read on every pass.
         """
-        file, start, nbytes = piece
-        end = start + nbytes
-        count = -(-nbytes // (PIECE + PIECE // 8))  # Even pieces, so that no thread's turn goes to a scrap.
-        cuts = [start, *((start + nbytes * part // count) // PAGE * PAGE for part in range(1, count)), end]
-        parts = ((a, out[at + a - start : at + b - start]) for a, b in pairwise(cuts))
-        return [self._workers.submit(partial(self._read, file, a, part, after, watch, once)) for a, part in parts]
+        jobs = (partial(self._read, group, out, after, watch, once) for group in _groups(reads))
+        return list(map(self._workers.submit, jobs))
 
     def stop(self) -> None:
         self._workers.stop()
 
-    def _read(
-        self, file: File, offset: int, out: torch.Tensor, after: Sequence[Event], watch: Watch, once: bool
-    ) -> None:
+    def _read(self, reads: list[Read], out: torch.Tensor, after: Sequence[Event], watch: Watch, once: bool) -> None:
+        """The ranges are all in one file."""
+        file, nbytes = reads[0][0].file, sum(piece.nbytes for piece, _ in reads)
         for event in after:
             event.synchronize()
-        with watch(len(out)):
-            if out.device != CPU:
-                gds.read(file, offset, out)
-            elif self._is_quicker_from_cache(file, offset, len(out), once):
-                file.read_into(as_memory(out), offset)
+        with watch(nbytes):
+            if not out.is_cpu:
+                for piece, at in reads:
+                    gds.read(file, piece.offset, out[at : at + piece.nbytes])
+            elif self._is_quicker_from_cache(reads[0][0], once):
+                _read_buffered(reads, out)
             else:
                 began = time.perf_counter()
-                if self._mode == "buffered" or not self._read_direct(file, offset, out):
-                    file.read_into(as_memory(out), offset)
+                if self._mode == "buffered" or not self._read_direct(reads, out):
+                    _read_buffered(reads, out)
                 if not once:  # Fresh memory takes time of its own.
-                    self._speed.add(len(out), time.perf_counter() - began)
+                    self._speed.add(nbytes, time.perf_counter() - began)
         file.check_unchanged()
 
-    def _is_quicker_from_cache(self, file: File, offset: int, nbytes: int, once: bool) -> bool:
+    def _is_quicker_from_cache(self, piece: Range, once: bool) -> bool:
         is_slow = self._speed.is_below(SLOWER_THAN_RAM) and self._speed.is_recent
         if self._mode in ("buffered", "direct") or not (once or is_slow):
             return False
         # Asking for a page fetches it, so different ones are asked for each time.
-        return all(disk.is_cached(file.fd, offset + self._chance.randrange(nbytes)) for _ in range(2))
+        return all(disk.is_cached(piece.file.fd, piece.offset + self._chance.randrange(piece.nbytes)) for _ in range(2))
 
-    def _read_direct(self, file: File, offset: int, out: torch.Tensor) -> bool:
+    def _read_direct(self, reads: list[Read], out: torch.Tensor) -> bool:
         """False if the file system refuses, or if a read came back short."""
-        if (fd := file.direct_fd) is not None:
-            if not hasattr(self._local, "bounce"):
-                self._local.bounce = memoryview(host.map_pages(BOUNCE))
-            read = _read_in_place if (out.data_ptr() - offset) % PAGE == 0 else _read_bounced
-            try:
-                return read(fd, offset, as_memory(out), self._local.bounce)
-            except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-                    raise file.read_error(error) from error
-                file.direct_fd = None
+        if not hasattr(self._local, "bounce"):
+            self._local.bounce = memoryview(host.map_pages(BOUNCE))
+        file, memory, address = reads[0][0].file, as_memory(out), out.data_ptr()
+
+        def read_one(fd: int, piece: Range, at: int) -> bool:
+            read = _read_in_place if (address + at - piece.offset) % PAGE == 0 else _read_bounced
+            return read(fd, piece.offset, memory[at : at + piece.nbytes], self._local.bounce)
+
+        try:
+            with file.direct() as fd:
+                if fd is not None:
+                    return all(read_one(fd, *read) for read in reads)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise file.read_error(error) from error
+            file.refuses_direct = True
         if self._mode == "direct":
             raise CheckpointError(f"{file.name}: this file system refuses direct reads. Use reader='auto'.")
         return False
+
+
+def _groups(reads: Sequence[Read]) -> Iterator[list[Read]]:
+    """One thread's turn each: long ranges are cut, and short ones of one file go together."""
+    share = min(sum(piece.nbytes for piece, _ in reads) // THREADS, PIECE)
+    group: list[Read] = []
+    size = 0
+    for piece, at in chain.from_iterable(starmap(_cut, reads)):
+        if group and (size + piece.nbytes // 2 > share or piece.file is not group[0][0].file):
+            yield group
+            group, size = [], 0
+        group.append((piece, at))
+        size += piece.nbytes
+    if group:
+        yield group
+
+
+def _cut(piece: Range, at: int) -> list[Read]:
+    file, start, nbytes = piece
+    count = -(-nbytes // (PIECE + PIECE // 8))  # Even pieces, so that no thread's turn goes to a scrap.
+    if count == 1:
+        return [(piece, at)]
+    cuts = [start, *((start + nbytes * part // count) // PAGE * PAGE for part in range(1, count)), start + nbytes]
+    return [(Range(file, low, high - low), at + low - start) for low, high in pairwise(cuts) if high > low]
+
+
+def _read_buffered(reads: Sequence[Read], out: torch.Tensor) -> None:
+    memory = as_memory(out)
+    for (file, offset, nbytes), at in reads:
+        file.read_into(memory[at : at + nbytes], offset)
 
 
 def _read_in_place(fd: int, offset: int, out: memoryview, bounce: memoryview) -> bool:

@@ -157,13 +157,9 @@ class Streamer:
             for stored, out in wanted:
                 if out.device.type == "cpu":
                     self._queue.append(load := Load(Cargo([], Route.RAM), started=True, landing=out))
-                    at = 0
-                    for piece in stored.ranges:
-                        load.reads += self._reader.read(
-                            piece, out, at, watch=partial(self._journal.reading, ""), once=True
-                        )
-                        at += piece.nbytes
-                    self._ledger.bytes_read += at
+                    reads = list(zip(stored.ranges, stored.starts, strict=False))
+                    load.reads = self._reader.read(reads, out, watch=partial(self._journal.reading, ""), once=True)
+                    self._ledger.bytes_read += stored.nbytes
                 else:
                     self._fill_over_bus(stored, out)
             while self._queue:
@@ -197,9 +193,8 @@ class Streamer:
 
     def _read(self, load: Load, out: torch.Tensor, after: Sequence[Event]) -> None:
         watch = partial(self._journal.reading, load.cargo.name)
-        for piece, at in load.cargo.reads:
-            load.reads += self._reader.read(piece, out, at, after, watch)
-            self._ledger.bytes_read += piece.nbytes
+        load.reads += self._reader.read(load.cargo.reads, out, after, watch)
+        self._ledger.bytes_read += sum(piece.nbytes for piece, _ in load.cargo.reads)
 
     def _send(self, load: Load, force: bool = False) -> bool:
         """Begin the second hop, if there is room for it."""
