@@ -17,8 +17,8 @@ import torch
 
 from headrace.backends import Event, disk, host
 from headrace.errors import CheckpointError
-from headrace.tensors.file import File, Range
-from headrace.tensors.layout import CPU, PAGE, as_memory, whole_pages
+from headrace.tensors.file import Range
+from headrace.tensors.layout import PAGE, as_memory, whole_pages
 from headrace.transfer import gds
 from headrace.transfer.workers import Job, Workers
 
@@ -70,9 +70,7 @@ class Reader:
         reads: Sequence[Read],
         out: torch.Tensor,
         after: Sequence[Event] = (),
-        watch: Read = tuple[Range, int]
-"""A range, and the offset in memory at which it lands."""
-Watch = nullcontext,
+        watch: Watch = nullcontext,
         once: bool = False,
     ) -> list[Job]:
         """Start reading each range to its offset in `out`, once `after` have passed. No other byte is touched.
