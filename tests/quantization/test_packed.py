@@ -225,7 +225,7 @@ def test_storage_dtype_is_checked():
     ],
 )
 def test_scaled_fp8_checkpoints(device, tmp_path, monkeypatch, suffix, dtype, block):
-    monkeypatch.setattr("headrace.quantization.packed.values_at_a_time", lambda *_: 50 * WIDTH)
+    monkeypatch.setattr("headrace.quantization.fp8.values_at_a_time", lambda *_: 50 * WIDTH)
     stored, values = scaled_state(Net(2).state_dict(), suffix, dtype, block)
     stored |= {"scaled_fp8": torch.zeros(2).to(E4M3), "head.input_scale": torch.ones(())}
     stored["head.k_scale"] = torch.ones(())
@@ -341,8 +341,8 @@ def test_packed_tensors_stay_packed_through_fusion_and_rearrangement(tmp_path, m
 
 
 def test_bad_gguf_files_are_refused(tmp_path):
-    write_gguf(path := tmp_path / "file", {"w": np.zeros((2, 66), np.uint8)}, "IQ2_XXS")
-    with pytest.raises(CheckpointError, match="'w' has the GGUF type IQ2_XXS"):
+    write_gguf(path := tmp_path / "file", {"w": np.zeros((2, 292), np.uint8)}, "Q8_K")
+    with pytest.raises(CheckpointError, match="'w' has the GGUF type Q8_K"):
         headrace.open_checkpoint(path)
     write_gguf(path, {"w": torch.randn(16, 32)})
     whole = path.read_bytes()

@@ -1,54 +1,47 @@
-"""Packed weights: held and moved as they are stored, and widened on the device for the moment of use."""
+"""Packed weights: sources that are kept and moved as they are stored, and how to read their bytes."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from headrace.tensors.layout import empty_bytes
-from headrace.tensors.source import Fetch, Source, joined, values_at_a_time
+from headrace.quantization import kernels
+from headrace.quantization.description import Format, Plane
+from headrace.quantization.matrix import Matrix, Segment
+from headrace.tensors.layout import Layout, empty_bytes
+from headrace.tensors.source import Fetch, Joined, Rearranged, Source, joined
 
-
-class Widen(Protocol):
-    def __call__(self, held: torch.Tensor, out: torch.Tensor, start: int = 0) -> None:
-        """Given all the held bytes, fills `out`, on the same device, with the source's bytes from `start` on."""
-
-
-Convert = Callable[..., object]
-"""Writes some rows to its first argument, given those rows of each plane, or one row that stands for them all."""
-
-
-class Plane(NamedTuple):
-    """How an input lies: `width` elements for every `group` rows."""
-
-    dtype: torch.dtype
-    width: int
-    group: int = 1
+MOST_SEGMENTS = 64
+"""A view that is cut into more pieces than this is dequantized instead."""
 
 
 class ByRows(Source):
-    """Rows that each follow from their own part of the inputs. They are made a few at a time, to stay in cache."""
+    """Rows that each follow from their own lines of the inputs, so that a slice needs only some of those."""
 
     def __init__(
-        self, inputs: Sequence[Source], planes: Sequence[Plane], convert: Convert, dtype: torch.dtype, columns: int
+        self, inputs: Sequence[Source], lines: Sequence[tuple[int, int]], dtype: torch.dtype, rows: int, columns: int
     ) -> None:
-        self.inputs, self.planes, self.convert, self.dtype, self.columns = inputs, planes, convert, dtype, columns
-        rows = inputs[0].nbytes // (planes[0].width * planes[0].dtype.itemsize)
+        """`lines` has, for each input, the bytes of a line and the number of rows that share it."""
+        self.inputs, self.lines, self.dtype, self.columns = inputs, lines, dtype, columns
         self.nbytes = rows * columns * dtype.itemsize
         self.start = 0
         """Of a slice: where it begins in the whole, in bytes. Its inputs cover the rows that it touches."""
 
-    def _rows(self) -> tuple[int, int]:
+    def touched_rows(self) -> tuple[int, int]:
         row = self.columns * self.dtype.itemsize
         return self.start // row, -(-(self.start + self.nbytes) // row)
 
     def slice(self, start: int, nbytes: int) -> Source | None:
         part = self.over([])
         part.start, part.nbytes = self.start + start, nbytes
-        (origin, _), (first, last) = self._rows(), part._rows()
+        (origin, _), (first, last) = self.touched_rows(), part.touched_rows()
         inputs = []
-        for source, (dtype, width, group) in zip(self.inputs, self.planes, strict=True):
-            size, low, high = width * dtype.itemsize, first // group, -(-last // group)
+        for source, (size, group) in zip(self.inputs, self.lines, strict=True):
+            low, high = first // group, -(-last // group)
             if (inner := source.slice((low - origin // group) * size, (high - low) * size)) is None:
                 return None
             inputs.append(inner)
@@ -58,109 +51,237 @@ class ByRows(Source):
     def make(self, out: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
         if not self.nbytes:
             return
-        (first, last), row = self._rows(), self.columns * self.dtype.itemsize
+        (first, last), row = self.touched_rows(), self.columns * self.dtype.itemsize
         whole = out if self.nbytes == (last - first) * row else empty_bytes((last - first) * row, out.device)
-        rows = whole.view(self.dtype).view(-1, self.columns)
-        tables = [
-            _aligned(data, plane.dtype).view(-1, plane.width) for data, plane in zip(inputs, self.planes, strict=True)
-        ]
-        step = max(values_at_a_time(out.device, isinstance(self, Packed)) // self.columns, 1)
-        for low in range(first, last, step):
-            high = min(low + step, last)
-            parts = [
-                _for_rows(table, plane.group, first, low, high)
-                for table, plane in zip(tables, self.planes, strict=True)
-            ]
-            self.convert(rows[low - first : high - first], *parts)
+        self.make_rows(whole.view(self.dtype).view(-1, self.columns), inputs)
         if whole is not out:
             out.copy_(whole[self.start - first * row :][: self.nbytes])
 
-
-def _aligned(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    fits = (data.data_ptr() | int(data.storage_offset())) % dtype.itemsize == 0
-    return (data if fits else data.clone()).view(dtype)
-
-
-def _for_rows(table: torch.Tensor, group: int, first: int, low: int, high: int) -> torch.Tensor:
-    part = table[low // group - first // group : (high - 1) // group - first // group + 1]
-    if group == 1 or len(part) == 1:
-        return part
-    return part[:, None].expand(-1, group, -1).flatten(0, 1)[low % group :][: high - low]
+    def make_rows(self, out: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
+        raise NotImplementedError
 
 
 class Packed(ByRows):
-    """Values that are stored narrower than they are used. They are fp32 until a cast gives them another dtype."""
+    """Values in a format, with an input for each plane. They are fp32 until a cast gives them another dtype."""
 
     packed = True
 
-    def __init__(self, inputs: Sequence[Source], planes: Sequence[Plane], convert: Convert, columns: int) -> None:
-        super().__init__(inputs, planes, convert, torch.float32, columns)
+    def __init__(self, inputs: Sequence[Source], format: Format, columns: int, rows: int | None = None) -> None:
+        """Without `rows`, there are as many as the first plane has."""
+        lines = [
+            (pitch * plane.lines, plane.rows)
+            for plane, pitch in zip(format.planes, format.pitches(columns), strict=True)
+        ][: 1 if format.interleaved else None]
+        rows = inputs[0].nbytes // lines[0][0] * lines[0][1] if rows is None else rows
+        for source, (size, group) in zip(inputs, lines, strict=True):
+            if source.nbytes != (needed := -(-rows // group) * size):
+                raise ValueError(f"has a part of {source.nbytes:,} bytes, where {format.name} needs {needed:,}")
+        super().__init__(inputs, lines, torch.float32, rows, columns)
+        self.format = format
 
     def cast(self, before: torch.dtype, after: torch.dtype) -> Source:
         if before != self.dtype or not after.is_floating_point or after.itemsize == 1:
             return super().cast(before, after)
-        stored = self.planes[0].dtype
-        if self.convert is _copy and before.itemsize >= 4 and after.itemsize <= stored.itemsize:
+        stored = _HALVES.get(self.format)
+        if stored and before.itemsize >= 4 and after.itemsize <= stored.itemsize:
             return self.inputs[0] if after == stored else self.inputs[0].cast(stored, after)
         new = self.over(self.inputs)
         new.dtype = after
         new.start, new.nbytes = (count // before.itemsize * after.itemsize for count in (self.start, self.nbytes))
-        if before.itemsize < 4 or after.itemsize > 4:  # As with a plain tensor, a cast does not undo rounding.
-            new.convert = _through(self.convert, before)
+        if before.itemsize < 4 and before != after:  # As with a plain tensor, a cast does not undo rounding.
+            new.format = _rounded(self.format, before)
         return new
 
+    def segment(self, starts: Sequence[int]) -> Segment:
+        """The rows that it touches, given where each input starts."""
+        if self.format.interleaved:
+            sizes = [plane.line_bytes(self.columns) for plane in self.format.planes[:-1]]
+            starts = list(itertools.accumulate(sizes, initial=starts[0]))
+        first, last = self.touched_rows()
+        return Segment(self.format, last - first, self.columns, first % self.format.period[0], tuple(starts))
 
-def _copy(out: torch.Tensor, values: torch.Tensor) -> None:
-    out.copy_(values)
+    def make_rows(self, out: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
+        if (stored := _HALVES.get(self.format)) is not None:
+            out.view(-1).copy_(aligned(inputs[0], stored))
+            return
+        segment = self.segment([0] * len(inputs))
+        planes = [inputs[0][start:] for start in segment.offsets] if self.format.interleaved else inputs
+        kernels.dequantize(segment, planes, out)
 
 
-def _through(convert: Convert, dtype: torch.dtype) -> Convert:
-    def rounded(out: torch.Tensor, *planes: torch.Tensor) -> None:
-        between = torch.empty_like(out, dtype=dtype)
-        convert(between, *planes)
-        out.copy_(between)
+def aligned(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Bytes as elements of `dtype`, copied if they do not start where one can."""
+    fits = (data.data_ptr() | int(data.storage_offset())) % dtype.itemsize == 0
+    return (data if fits else data.clone()).view(dtype)
 
-    return rounded
+
+@functools.cache
+def _rounded(format: Format, dtype: torch.dtype) -> Format:
+    return replace(format, value=format.value.round(dtype))
+
+
+_HALVES = {
+    Format(name, Plane(0, 2).real(dtype)): dtype for name, dtype in (("F16", torch.half), ("BF16", torch.bfloat16))
+}
 
 
 def from_halves(source: Source, dtype: torch.dtype) -> Packed:
     """16-bit values, which stay so however wide the model computes."""
-    return Packed([source], [Plane(dtype, 1)], _copy, 1)
+    return Packed([source], next(format for format, stored in _HALVES.items() if stored == dtype), 1)
 
 
-class _Held(Source):
-    """Stands for some of the held bytes."""
+class _Part(Source):
+    """Stands for some of the packed bytes."""
 
     def __init__(self, start: int, nbytes: int) -> None:
         self.start, self.nbytes = start, nbytes
 
-    def slice(self, start: int, nbytes: int) -> "_Held":
-        return _Held(self.start + start, nbytes)
+    def slice(self, start: int, nbytes: int) -> "_Part":
+        return _Part(self.start + start, nbytes)
 
     def evaluate(self, device: torch.device, fetch: Fetch, out: torch.Tensor | None = None) -> torch.Tensor:
         data = fetch(self)  # type: ignore[arg-type]
         return data if out is None else out.copy_(data)
 
 
-def held_form(source: Source) -> tuple[Source, Widen | None]:
-    """What to hold and move for a source, and how to widen that. None if it is not packed."""
+@dataclass(frozen=True)
+class Packing:
+    """How to read the packed bytes of a source."""
+
+    steps: Source
+    """The source, with parts of the packed bytes for its leaves."""
+
+    def dequantize(self, packed: torch.Tensor, out: torch.Tensor, start: int = 0) -> None:
+        """Given all the packed bytes, fills `out`, on the same device, with the source's bytes from `start` on."""
+        part = self.steps if len(out) == self.steps.nbytes else self.steps.slice(start, len(out))
+        assert part is not None
+        part.evaluate(out.device, lambda leaf: packed[leaf.start : leaf.start + leaf.nbytes], out)  # type: ignore[attr-defined]
+
+    def matrix(self, layout: Layout) -> Matrix | None:
+        """For a 2-D view of the dequantized bytes. None unless its rows, or its columns, are whole packed rows."""
+        if len(layout.shape) != 2 or not layout.nbytes:
+            return None
+        for along in (1, 0):
+            count = layout.shape[1 - along]
+            places = np.arange(count, dtype=np.int32)
+            starts = layout.offset + places.astype(np.int64) * layout.stride[1 - along]
+            vectors = _Vectors(places, starts, layout.stride[along], layout.shape[along], layout.dtype)
+            if found := _locate(self.steps, vectors):
+                order = np.concatenate([some for _, some in found])
+                segments = _merged([segment for segment, _ in found])
+                if len(order) == count and len(segments) <= MOST_SEGMENTS:
+                    return Matrix(
+                        segments, layout.dtype, None if (order == places).all() else order.tobytes(), not along
+                    )
+        return None
+
+
+def packed_form(source: Source) -> tuple[Source, Packing | None]:
+    """The bytes to keep and move for a source, and how to read them. None if it is not packed."""
     if not source.packed:
         return source, None
     leaves: list[Source] = []
     ends = [0]
 
-    def over_held(each: Source) -> Source:
-        if each.packed:
-            return each.over([over_held(inner) for inner in each.inputs])
-        leaves.append(each)
-        ends.append(ends[-1] + each.nbytes)
-        return _Held(ends[-2], each.nbytes)
+    def over_parts(step: Source) -> Source:
+        if step.packed:
+            return step.over([over_parts(inner) for inner in step.inputs])
+        leaves.append(step)
+        ends.append(ends[-1] + step.nbytes)
+        return _Part(ends[-2], step.nbytes)
 
-    steps = over_held(source)
+    steps = over_parts(source)
+    return joined(leaves), Packing(steps)
 
-    def widen(held: torch.Tensor, out: torch.Tensor, start: int = 0) -> None:
-        part = steps if len(out) == steps.nbytes else steps.slice(start, len(out))
-        assert part is not None
-        part.evaluate(out.device, lambda leaf: held[leaf.start : leaf.start + leaf.nbytes], out)  # type: ignore[attr-defined]
 
-    return joined(leaves), widen
+class _Vectors(NamedTuple):
+    """Rows or columns of a view, each of `length` elements that are `step` apart, followed back through sources."""
+
+    places: np.ndarray
+    """Their numbers in the view."""
+    starts: np.ndarray
+    step: int
+    length: int
+    dtype: torch.dtype
+
+
+def _locate(source: Source, vectors: _Vectors) -> list[tuple[Segment, np.ndarray]]:
+    """Those of the vectors that are packed rows: segments, each with the places of its rows."""
+    places, starts, step, length, dtype = vectors
+    if not len(places):
+        return []
+    if isinstance(source, Packed):
+        return _locate_rows(source, vectors)
+    found = []
+    if isinstance(source, Joined):
+        low = 0
+        for inner in source.inputs:
+            high = low + inner.nbytes // dtype.itemsize
+            inside = (starts >= low) & (starts + (length - 1) * step < high)
+            found += _locate(inner, _Vectors(places[inside], starts[inside] - low, step, length, dtype))
+            low = high
+    elif isinstance(source, Rearranged):
+        for (place, layout), inner in zip(source.pieces, source.inputs, strict=True):
+            if place.dtype == layout.dtype == dtype:
+                found += _locate(inner, _before_copy(vectors, place, layout))
+    return found
+
+
+def _before_copy(vectors: _Vectors, place: Layout, layout: Layout) -> _Vectors:
+    """Where the vectors that lie along one dimension of `place` were in `layout`."""
+    dims: list[tuple[int, int, int]] = []
+    for stride, before, size in sorted(zip(place.stride, layout.stride, place.shape, strict=True)):
+        if dims and (stride, before) == (dims[-1][0] * dims[-1][2], dims[-1][1] * dims[-1][2]):
+            dims[-1] = (*dims[-1][:2], dims[-1][2] * size)
+        elif size > 1:
+            dims.append((stride, before, size))
+    rest, starts, step = vectors.starts - place.offset, np.full_like(vectors.starts, layout.offset), 0
+    inside = rest >= 0
+    for stride, before, size in reversed(dims):
+        index, rest = np.divmod(rest, stride)
+        starts += index * before
+        inside &= index + (vectors.length if stride == vectors.step else 1) <= size
+        step = before if stride == vectors.step else step
+    inside &= (rest == 0) & (step > 0)
+    return vectors._replace(places=vectors.places[inside], starts=starts[inside], step=step)
+
+
+def _locate_rows(source: Packed, vectors: _Vectors) -> list[tuple[Segment, np.ndarray]]:
+    places, starts, step, length, dtype = vectors
+    parts = [part.start for part in source.inputs if isinstance(part, _Part)]
+    if step != 1 or dtype != source.dtype or len(parts) < len(source.inputs):
+        return []
+    whole, columns = source.segment(parts), source.columns
+    starts = starts + source.start // dtype.itemsize % columns
+    block = source.format.period[1]
+    if length != columns and not (source.format.is_flat and length % block == columns % block == 0):
+        return []
+    rows, within = np.divmod(starts, length)
+    if within.any():
+        return []
+    whole = whole._replace(columns=length)
+    by_row = rows.argsort(kind="stable")
+    rows, places = rows[by_row], places[by_row]
+    edges = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
+    if len(edges) > MOST_SEGMENTS + 1:
+        return []
+    return [(whole.narrow(int(rows[low]), high - low), places[low:high]) for low, high in itertools.pairwise(edges)]
+
+
+def _merged(segments: Sequence[Segment]) -> tuple[Segment, ...]:
+    merged = [segments[0]]
+    for segment in segments[1:]:
+        last = merged[-1]
+        if last.narrow(last.rows, segment.rows) == segment:
+            merged[-1] = last._replace(rows=last.rows + segment.rows)
+        else:
+            merged.append(segment)
+    return tuple(merged)
+
+
+Widen = Callable[..., None]
+
+
+def held_form(source: Source) -> tuple[Source, Widen | None]:
+    packed, packing = packed_form(source)
+    return packed, packing.dequantize if packing else None

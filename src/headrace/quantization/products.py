@@ -1,0 +1,93 @@
+"""Products with packed weights, which are never dequantized whole. None of this is seen by autograd."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from headrace.quantization import kernels
+from headrace.quantization.matrix import Matrix
+
+CPU_TILE, GPU_TILE = 1 << 20, 1 << 22
+"""The most values of a weight that are dequantized at a time, and the most activations that are copied."""
+
+
+def linear(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ W.T + bias`, in the dtype of `x`."""
+    outputs, inputs = matrix.shape
+    if x.shape[-1] != inputs:
+        raise RuntimeError(f"Shapes {tuple(x.shape)} and {(inputs, outputs)} cannot be multiplied.")
+    compiled = kernels.compiled_for(x.device)
+    if compiled is not None and (out := compiled.linear(x, matrix, packed, bias)) is not None:
+        return out
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        multiply = _by_tiles_transposed if matrix.transposed else _by_tiles
+        return multiply(x.reshape(-1, inputs), matrix, packed, bias).view(*x.shape[:-1], outputs)
+
+
+def grouped_linear(x: Tensor, matrix: Matrix, groups: Sequence[kernels.Group], out: Tensor) -> None:
+    """For each (packed, start, end): `out[start:end] = x[start:end] @ W.T`. Both are 2-D and contiguous."""
+    compiled = kernels.compiled_for(x.device)
+    if compiled is None or not compiled.grouped_linear(x, matrix, groups, out):
+        for packed, start, end in groups:
+            out[start:end] = linear(x[start:end], matrix, packed)
+
+
+def rows(matrix: Matrix, packed: Tensor, indexes: Tensor) -> Tensor:
+    """The exact rows of W at `indexes`, which are in range."""
+    out = torch.empty(len(indexes), matrix.shape[1], dtype=matrix.dtype, device=packed.device)
+    if not len(indexes):
+        return out
+    if matrix.transposed:
+        for places, tile in _tiles(matrix, packed, matrix.dtype):
+            out[:, places] = tile.index_select(1, indexes).T
+        return out
+    if (inverse := matrix.order_on(packed.device, inverse=True)) is not None:
+        indexes = inverse[indexes]
+    for start, segment in matrix.placed():
+        within = indexes if len(matrix.segments) == 1 else (indexes - start).clamp_(0, segment.rows - 1)
+        found = torch.empty_like(out) if start else out
+        kernels.dequantize(segment, segment.planes(packed), found, within)
+        if start:
+            out = torch.where((indexes >= start)[:, None], found, out)
+    return out
+
+
+def _tile_size(device: torch.device) -> int:
+    return CPU_TILE if device.type == "cpu" else GPU_TILE
+
+
+def _tiles(matrix: Matrix, packed: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice | Tensor, Tensor]]:
+    """Some stored rows at a time, with their places in the weight. Each tile overwrites the one before."""
+    step = min(max(_tile_size(packed.device) // matrix.columns, 1), matrix.rows)
+    step -= step % 64 if step > 64 else 0
+    buffer, order = torch.empty(step, matrix.columns, dtype=dtype, device=packed.device), matrix.order_on(packed.device)
+    for start, segment in matrix.placed():
+        for low in range(0, segment.rows, step):
+            part = segment.narrow(low, min(step, segment.rows - low))
+            kernels.dequantize(part, part.planes(packed), tile := buffer[: part.rows])
+            places = slice(start + low, start + low + part.rows)
+            yield places if order is None else order[places], tile
+
+
+def _by_tiles(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None) -> Tensor:
+    out = x.new_empty(len(x), matrix.rows)
+    for places, tile in _tiles(matrix, packed, x.dtype):
+        step = max(_tile_size(x.device) // len(tile), 1)
+        for low in range(0, len(x), step):
+            some_bias = None if bias is None else bias[places].to(x.dtype)
+            out[low : low + step, places] = torch.nn.functional.linear(x[low : low + step], tile, some_bias)
+    return out
+
+
+def _by_tiles_transposed(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None) -> Tensor:
+    """Every tile adds to every output, so the sums are kept in fp32 at least, and rounded once."""
+    out, wide = x.new_empty(len(x), matrix.columns), torch.promote_types(x.dtype, torch.float32)
+    step = max(_tile_size(x.device) // max(matrix.shape), 1)
+    for low in range(0, len(x), step):
+        some = x[low : low + step]
+        sums = some.new_zeros(len(some), matrix.columns, dtype=wide)
+        for places, tile in _tiles(matrix, packed, wide):
+            sums.addmm_(some[:, places].to(wide), tile)
+        out[low : low + step] = sums if bias is None else sums.add_(bias)
+    return out
