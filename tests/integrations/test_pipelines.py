@@ -2,80 +2,14 @@
 
 import pytest
 import torch
-import transformers
 from helpers import budgets, same, size_of
 
 import headrace
 
 diffusers = pytest.importorskip("diffusers")
 peft = pytest.importorskip("peft")
-
-
-def tokenizer():
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(["?", "a", "mill", "river"])}, "?"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?", model_max_length=8)
-
-
-def clip():
-    sizes = {"hidden_size": 192, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 2}
-    return transformers.CLIPTextModel(
-        transformers.CLIPTextConfig(vocab_size=8, bos_token_id=0, eos_token_id=2, **sizes)
-    )
-
-
-def t5(cls=transformers.T5EncoderModel):
-    return cls(cls.config_class(vocab_size=8, d_model=192, d_ff=192, d_kv=24, num_layers=2))
-
-
-def vae(**options):
-    blocks = {
-        f"{way.lower()}_block_types": [f"{way}{kind}Block2D"] * 2
-        for way, kind in (("Down", "Encoder"), ("Up", "Decoder"))
-    }
-    return diffusers.AutoencoderKL(block_out_channels=(64, 64), sample_size=8, **blocks, **options)
-
-
-def video_vae():
-    return diffusers.AutoencoderKLWan(base_dim=32, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
-
-
-def stable_diffusion():
-    unet = diffusers.UNet2DConditionModel(
-        block_out_channels=(64, 64),
-        sample_size=8,
-        layers_per_block=1,
-        cross_attention_dim=192,
-        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
-        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
-    )
-    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
-    return diffusers.StableDiffusionPipeline(vae(), clip(), tokenizer(), unet, scheduler, None, None, None, False)
-
-
-def flux():
-    transformer = diffusers.FluxTransformer2DModel(
-        in_channels=16,
-        num_layers=2,
-        num_single_layers=2,
-        attention_head_dim=96,
-        num_attention_heads=2,
-        joint_attention_dim=192,
-        pooled_projection_dim=192,
-        axes_dims_rope=(32, 32, 32),
-    )
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
-    return diffusers.FluxPipeline(scheduler, vae(shift_factor=0.1), clip(), tokenizer(), t5(), tokenizer(), transformer)
-
-
-def wan():
-    sizes = {"num_attention_heads": 2, "attention_head_dim": 96, "text_dim": 192, "ffn_dim": 192, "num_layers": 2}
-    first, second = (diffusers.WanTransformer3DModel(**sizes, rope_max_seq_len=32) for _ in range(2))
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
-    text = t5(transformers.UMT5EncoderModel)
-    return diffusers.WanPipeline(tokenizer(), text, video_vae(), scheduler, first, second, boundary_ratio=0.6)
+tiny = pytest.importorskip("tiny_pipelines")
+tokenizer = tiny.tokenizer
 
 
 class NoGuardrail(diffusers.ModelMixin):
@@ -103,13 +37,18 @@ def cosmos():
     )
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_karras_sigmas=True)
     pipeline = diffusers.Cosmos2TextToImagePipeline(
-        t5(), tokenizer(), transformer, video_vae(), scheduler, NoGuardrail()
+        tiny.t5(width=192, layers=2), tokenizer(), transformer, tiny.video_vae(32), scheduler, NoGuardrail()
     )
     pipeline.register_modules(safety_checker=None)
     return pipeline
 
 
-PIPELINES = {"stable_diffusion": stable_diffusion, "flux": flux, "wan": wan, "cosmos": cosmos}
+PIPELINES = {
+    "stable_diffusion": lambda: tiny.stable_diffusion(64, text=192, layers=2),
+    "flux": lambda: tiny.flux(192, layers=2, vae_width=64),
+    "wan": lambda: tiny.wan(192, layers=2, vae_width=32),
+    "cosmos": cosmos,
+}
 EXTRAS = {"flux": {"max_sequence_length": 8}, "wan": {"max_sequence_length": 8, "num_frames": 5}}
 
 

@@ -2,8 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import diffusers
@@ -11,13 +11,12 @@ import torch
 import transformers
 
 from headrace.errors import CheckpointError, OptionError
+from headrace.integrations.diffusers import components, modular, single_file
+from headrace.integrations.diffusers.components import BuildModel, Component
 from headrace.integrations.hub import Repository, read_config
 from headrace.runtime.model.loading import Match
 from headrace.runtime.options import NAMES, refuse_unknown
 
-BuildModel = Callable[[Repository, str, torch.dtype | None, dict[str, Any]], tuple[Any, Match]]
-
-_MODELS = (diffusers.ModelMixin, transformers.PreTrainedModel)
 _FOR_THE_LOADER = ("trust_remote_code", "custom_pipeline", "use_safetensors", "low_cpu_mem_usage")
 
 
@@ -29,33 +28,35 @@ def build(
     build_model: BuildModel,
 ) -> tuple[Any, Match]:
     folder = repository.folder / subfolder
+    if modular.is_wanted(folder, arguments.get("model_class")):
+        return modular.build(repository, subfolder, dtypes, arguments, build_model)
     index = read_config(folder / "model_index.json")
-    cls = arguments.pop("model_class", None) or diffusers.DiffusionPipeline
-    if cls is diffusers.DiffusionPipeline and "custom_pipeline" not in arguments:
-        # The base class would ignore the optional components that it is given, and load them itself.
-        cls = getattr(diffusers, str(index.get("_class_name")), cls)
+    cls = _pipeline_class(index, arguments)
     variant = arguments.pop("variant", None)
     models = {name: found for name, entry in index.items() if (found := _model_class(entry))}
-    _check(index, cls, models, dtypes, arguments)
+    _check(index, cls, arguments)
+    components.refuse_unknown_dtypes(dtypes, index | arguments, models)
 
-    files = {name: arguments.pop(name) for name in models if isinstance(arguments.get(name), str | os.PathLike)}
-    wanted = [name for name in models if name not in arguments and name not in files]
-    variants = {name: variant for name in wanted if variant and repository.has_variant(f"{subfolder}/{name}", variant)}
-    if variant and wanted and not variants:
-        raise CheckpointError(f"{repository.name} has no weights of the variant {variant!r}. Leave variant= out.")
-    match = Match()
-    for name in (*wanted, *files):
+    wanted: dict[str, Component] = {}
+    for name in (name for name in models if name not in arguments or components.is_path(arguments[name])):
         # The oldest pipelines keep their one model in the top folder.
         inner = f"{subfolder}/{name}".strip("/") if (folder / name).is_dir() else subfolder
-        options: dict[str, Any] = {"model_class": models[name], "variant": variants.get(name)}
-        source, dtype = repository, dtypes.get(name, dtypes.get("default"))
-        if name in files:
-            source, inner = _replacement(repository, inner, files[name])
-            if source.file:  # Its config is the pipeline's, and so is its dtype.
-                options["config"] = source.folder / inner
-                dtype = dtype or next((each.dtype for each in arguments.values() if isinstance(each, _MODELS)), None)
-        arguments[name], found = build_model(source, inner, dtype, options)
-        match.include(name, found)
+        wanted[name] = Component(repository, inner, {"model_class": models[name]})
+        if name in arguments:
+            wanted[name] = wanted[name].replaced_by(arguments.pop(name))
+        elif variant and repository.has_variant(f"{subfolder}/{name}", variant):
+            wanted[name].options["variant"] = variant
+    own = [component for component in wanted.values() if component.repository is repository]
+    if variant and own and not any("variant" in component.options for component in own):
+        raise CheckpointError(f"{repository.name} has no weights of the variant {variant!r}. Leave variant= out.")
+    for name in _models_taken(cls) & arguments.keys():
+        if components.is_path(arguments[name]):
+            wanted[name] = _added(repository, arguments.pop(name))
+
+    built, match = components.build_all(cls, wanted, arguments, dtypes, build_model)
+    arguments |= built
+    if isinstance(arguments.get("controlnet"), diffusers.ControlNetUnionModel):
+        cls = getattr(diffusers, re.sub("ControlNet(?!Union)", "ControlNetUnion", cls.__name__), cls)
     try:
         pipeline = cls.from_pretrained(str(folder), **arguments)
     except (OSError, ValueError, AttributeError) as error:
@@ -67,9 +68,42 @@ def build(
     return pipeline, match
 
 
-def _replacement(repository: Repository, inner: str, given: str | os.PathLike[str]) -> tuple[Repository, str]:
-    other = Repository.open(given, {key: each for key, each in repository.hub_arguments.items() if key != "revision"})
-    return (replace(repository, file=other.file), inner) if other.file else (other, "")
+def relative(cls: type, task: str) -> Any:
+    """The class that does another task with the same models, such as "Img2Img" or "ControlNet". None if none does."""
+    ending = r"(Img2Img|Inpaint)?Pipeline$" if task == "ControlNet" else r"(Combined)?Pipeline$"
+    name = re.sub(ending, rf"{task}\g<0>", cls.__name__)
+    return getattr(diffusers, name, None) if name != cls.__name__ else None
+
+
+def _pipeline_class(index: Mapping[str, Any], arguments: dict[str, Any]) -> Any:
+    cls = arguments.pop("model_class", None) or diffusers.DiffusionPipeline
+    if cls is not diffusers.DiffusionPipeline or "custom_pipeline" in arguments:
+        return cls
+    # The base class would ignore the optional components that it is given, and load them itself.
+    cls = getattr(diffusers, str(index.get("_class_name")), cls)
+    if arguments.get("controlnet") is None or "controlnet" in _models_taken(cls):
+        return cls
+    if not (controlled := relative(cls, "ControlNet")):
+        raise OptionError(f"controlnet=: diffusers has no pipeline that adds a ControlNet to {cls.__name__}.")
+    return controlled
+
+
+def _models_taken(cls: Any) -> set[str]:
+    """The names of the arguments that are models. An Auto class takes a ControlNet without saying so."""
+    if not issubclass(cls, diffusers.DiffusionPipeline) or cls is diffusers.DiffusionPipeline:
+        return {"controlnet"}
+    parameters = inspect.signature(cls.__init__).parameters
+    return {
+        name for name in parameters if name.startswith(("controlnet", "transformer", "text_encoder", "image_encoder"))
+    }
+
+
+def _added(repository: Repository, source: str | os.PathLike[str]) -> Component:
+    """A model of which the pipeline's repository has no version, and so no config."""
+    other = components.open_beside(repository, source)
+    if other.file and not (other.folder / "config.json").exists():
+        return Component(*single_file.resolve(other.file, other.hub_arguments, "", {}))
+    return Component(other, "")
 
 
 def _model_class(entry: Any) -> Any:
@@ -78,19 +112,13 @@ def _model_class(entry: Any) -> Any:
         return None
     library = {"diffusers": diffusers, "transformers": transformers}.get(entry[0])
     cls = getattr(library or getattr(diffusers.pipelines, entry[0], None), entry[1], None)
-    is_model = isinstance(cls, type) and issubclass(cls, _MODELS)
-    return cls if is_model else None
+    return cls if components.is_model_class(cls) else None
 
 
-def _check(
-    index: dict[str, Any], cls: Any, models: Mapping[str, Any], dtypes: Mapping[str, Any], arguments: Mapping[str, Any]
-) -> None:
+def _check(index: dict[str, Any], cls: Any, arguments: Mapping[str, Any]) -> None:
     """diffusers only warns of arguments that it does not know, and only after the download."""
     named = getattr(diffusers, str(index.get("_class_name")), None)
-    accepted = {name for each in (cls, named) if each for name in inspect.signature(each.__init__).parameters}
-    known = {*accepted, *index, *_FOR_THE_LOADER}
+    accepted = {name for kind in (cls, named) if kind for name in inspect.signature(kind.__init__).parameters}
+    known = {*accepted, *index, *_models_taken(cls), *_FOR_THE_LOADER}
     for name in () if "custom_pipeline" in arguments else arguments.keys() - known:
         refuse_unknown(name, [*NAMES, *known, "revision", "variant"])
-    for name in dtypes:
-        if name != "default" and "." not in name and name not in index and name not in arguments:
-            raise OptionError(f"dtype: {name!r} is not a component. This pipeline's models are: {', '.join(models)}.")
