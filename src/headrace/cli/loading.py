@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import headrace
-from headrace.cli import bars, files, shared
+from headrace.cli import bars, files, shared, terminal
 from headrace.errors import HeadraceError, OptionError
 
 
@@ -122,10 +122,8 @@ class Additions:
         if loras := self.loras():
             from headrace.generation.adapters import add_loras
 
-            if any(lora.component for lora in loras):
-                raise OptionError("--lora takes no COMPONENT= for this model.")
             with bars.only_downloads():
-                add_loras(model, [lora[:2] for lora in loras])
+                add_loras(model, loras, terminal.note)
 
 
 def is_pipeline(model: Any) -> bool:

@@ -1,9 +1,12 @@
 """Adding LoRA adapters to a transformers model or a diffusers pipeline. One that would do nothing is an error."""
 
+import logging
 import os
+import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from peft import PeftConfig
@@ -14,26 +17,39 @@ from transformers.utils import logging as transformers_logging
 
 from headrace.errors import CheckpointError, HeadraceError, OptionError
 from headrace.formats.messages import quote
+from headrace.formats.opened import Checkpoint
+
+log = logging.getLogger("headrace")
 
 _WRONG_BASE = "Check that it was trained for this model."
+_OTHER_KINDS = {"lokr_": "LoKr", "hada_": "LoHa", "oft_": "OFT"}
+"""By how the names of their tensors start."""
+_NOISE = re.compile(r"(?i:(high|low)[-_. ]?noise)|(?<![A-Z])(HIGH|LOW)(?![A-Z])|(?i:(?<![a-z])(high|low)$)")
+"""How the files of a pair of adapters for Wan 2.2 are told apart. The "low" of "low_angle" does not count."""
 
 
-def add_loras(target: Any, loras: Sequence[tuple[str, float]]) -> None:
-    """Each LoRA is a folder, a file or a hub name, and its scale. All of them are active afterwards."""
+def add_loras(
+    target: Any,
+    loras: Sequence[tuple[str, float, str | None]],
+    note: Callable[[str], None] = log.warning,
+) -> None:
+    """Each LoRA is a folder, a file or a hub name, its scale, and its denoiser or None. All are active afterwards."""
     is_model = isinstance(target, PreTrainedModel)
     if not is_model and not hasattr(target, "load_lora_weights"):
         raise OptionError(f"{type(target).__name__} takes no LoRA. Leave it out.")
+    if is_model and any(component for _, _, component in loras):
+        raise OptionError("--lora takes COMPONENT= only for a diffusion pipeline.")
     names = [f"adapter{number}" for number in range(len(loras))]
-    for name, (source, scale) in zip(names, loras, strict=True):
-        with _one_message(source):
-            if is_model:
+    for name, (source, scale, component) in zip(names, loras, strict=True):
+        if is_model:
+            with _one_message(source):
                 _add_to_model(target, source, name, scale)
-            else:
-                _add_to_pipeline(target, source, name)
+        else:
+            _add_to_pipeline(target, source, name, _denoiser_for(target, source, component, note))
     if is_model:
         target.set_adapter(names)
     else:
-        target.set_adapters(names, [scale for _, scale in loras])
+        target.set_adapters(names, [scale for _, scale, _ in loras])
 
 
 @contextmanager
@@ -78,7 +94,46 @@ def _add_to_model(model: Any, source: str, name: str, scale: float) -> None:
             layer.set_scale(name, scale)
 
 
-def _add_to_pipeline(pipeline: Any, source: str, name: str) -> None:
-    pipeline.load_lora_weights(source, adapter_name=name)
-    if not any(name in names for names in pipeline.get_list_adapters().values()):
+def _denoiser_for(pipeline: Any, source: str, named: str | None, note: Callable[[str], None]) -> str | None:
+    """The two denoisers of a pipeline have the same names and shapes, so an adapter for one also fits the other."""
+    from headrace.integrations.diffusers.components import is_denoiser
+
+    denoisers = sorted(name for name, model in pipeline.components.items() if is_denoiser(name) and model is not None)
+    if named is not None and named not in denoisers:
+        raise OptionError(f"--lora {named}=: name a denoiser of this pipeline ({', '.join(denoisers)}), or none.")
+    if named is not None or len(denoisers) < 2:
+        return named or next(iter(denoisers), None)
+    stem = os.path.basename(os.path.normpath(source)).removesuffix(".safetensors")
+    levels = {"".join(groups).lower() for groups in _NOISE.findall(stem)}
+    if len(levels) == 1 and denoisers == ["transformer", "transformer_2"]:
+        denoiser = denoisers[levels == {"low"}]
+        note(f"{source} goes on {denoiser}, the {levels.pop()}-noise denoiser, as its name says.")
+        return denoiser
+    choices = " or ".join(f"--lora {name}={source}" for name in denoisers)
+    raise OptionError(f"This pipeline has two denoisers. Say which the LoRA is for: {choices}. For both, give both.")
+
+
+def _add_to_pipeline(pipeline: Any, source: str, name: str, denoiser: str | None) -> None:
+    second = {} if denoiser in (None, "transformer", "unet") else {f"load_into_{denoiser}": True}
+    kind = _other_kind(source)
+    refusal = f"{source} is a {kind} adapter, which diffusers cannot apply to {type(pipeline).__name__}. Use a LoRA."
+    try:
+        with _one_message(source):
+            pipeline.load_lora_weights(source, adapter_name=name, **second)
+    except CheckpointError as error:
+        if kind:
+            raise CheckpointError(refusal) from error
+        raise
+    holders = [component for component, names in pipeline.get_list_adapters().items() if name in names]
+    # diffusers drops the tensors that it does not know, and applies the rest.
+    if kind and kind.upper() not in (getattr(pipeline, holder).peft_config[name].peft_type for holder in holders):
+        raise CheckpointError(refusal)
+    if not holders or (second and denoiser not in holders):
         raise CheckpointError(f"{source}: the LoRA matches no module of {type(pipeline).__name__}. {_WRONG_BASE}")
+
+
+def _other_kind(source: str) -> str | None:
+    """The kind of an adapter in a file or folder, unless it is a LoRA."""
+    files = [Path(source)] if os.path.isfile(source) else list(Path(source).glob("*.safetensors"))
+    parts = {part for name in Checkpoint(files[0]) for part in name.split(".")} if len(files) == 1 else ()
+    return next((kind for start, kind in _OTHER_KINDS.items() if any(part.startswith(start) for part in parts)), None)
