@@ -341,7 +341,9 @@ def test_packed_tensors_stay_packed_through_fusion_and_rearrangement(tmp_path, m
 
 
 def test_bad_gguf_files_are_refused(tmp_path):
-    write_gguf(path := tmp_path / "file", {"w": np.zeros((2, 292), np.uint8)}, "Q8_K")
+    writer = gguf.GGUFWriter(path := tmp_path / "file", "test")
+    writer.add_tensor("w", np.zeros((2, 292), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_K)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
     with pytest.raises(CheckpointError, match="'w' has the GGUF type Q8_K"):
         headrace.open_checkpoint(path)
     write_gguf(path, {"w": torch.randn(16, 32)})
