@@ -187,9 +187,10 @@ def test_an_interrupt_or_a_closed_pipe_is_quiet(tmp_path, how):
 def test_a_real_chat_model_answers_within_its_budget():
     result = run(SMOL, "What is the capital of France?", "--device", "cpu", "--ram", "150MB", "--max-new-tokens", 8)
     assert result.exit_code == 0 and result.stdout.startswith("The capital of France is Paris")
-    closing = r"8 tokens in \S+ s, \S+ tokens/s, (\S+) GB/s read, peak memory for weights (\S+) GB RAM"
-    read, peak = map(float, re.fullmatch(closing, result.stderr.splitlines()[-1]).groups())
-    assert read > 0 and 0 < peak <= 0.15
+    closing = r"8 tokens in \S+ s, the first after \S+ s, \S+ tokens/s, (\S+) GB/s read, "
+    closing += r"peak memory (\S+) GB, weights (\S+) GB RAM"
+    read, process, peak = map(float, re.fullmatch(closing, result.stderr.splitlines()[-1]).groups())
+    assert read > 0 and 0 < peak <= 0.15 < process
     assert "Loading" not in result.stderr and "Fetching" not in result.stderr
 
 

@@ -6,9 +6,11 @@ import math
 import os
 import re
 import sys
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
+from headrace.cli import terminal
 from headrace.errors import OptionError
 
 
@@ -48,6 +50,19 @@ def read_text(name: str, what: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise OptionError(f"{what}: line {line} is not Unicode text. Save the file as UTF-8.") from error
+
+
+def read_piped() -> str:
+    """The text that is piped or redirected to the command, if any."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    # A script may pass on a pipe that it never closes.
+    hint = threading.Timer(3, terminal.note, ["Waiting for standard input to end. If there is none, add </dev/null."])
+    hint.start()
+    try:
+        return read_text("-", "Standard input").strip("\n")
+    finally:
+        hint.cancel()
 
 
 def read_prompts(name: str) -> dict[int, str]:

@@ -21,6 +21,9 @@ def run(
         str | None, Argument(metavar="PROMPT", help="Leave it out to chat with a chat model. - is all of stdin.")
     ] = None,
     prompts: Annotated[str | None, Option(metavar="FILE", help="A prompt on each line. - is stdin.")] = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", min=1, help=f"With --prompts: the most at once. For text, {talk.BATCH_SIZE}.")
+    ] = None,
     image: Annotated[
         list[str] | None, Option(metavar="FILE", help="An image to ask about, or to start from. Repeatable.")
     ] = None,
@@ -42,18 +45,19 @@ def run(
         if prompts is not None and prompt is not None:
             raise OptionError("Give either a PROMPT or --prompts, not both.")
         if prompts is None:
-            shared.refuse({"batch_size": text.batch_size}, "--prompts")
+            shared.refuse({"batch_size": batch_size}, "--prompts")
         if team.options:
             shared.refuse(vars(additions), "one process, and torchrun has started several")
         pairs = shared.parse_pairs("--set", settings)
         inputs = outputs.Inputs(
-            files=[prompts, *(image or ()), *picture.files(), *pairs.values()],
+            files=[prompts, text.audio, *(image or ()), *picture.files(), *pairs.values()],
             models=[*loading.sources(), *additions.sources()],
         )
         output_path, report_path = _outputs(inputs, output, report) if team.leads else (None, None)
         session = Session(
             prompt=None if prompt is None else team.agree(lambda: _prompt(prompt)),
             prompts=None if prompts is None else team.agree(lambda: files.read_prompts(prompts)),
+            batch_size=batch_size,
             images=[_image(name) for name in image or ()],
             settings={name: shared.parse_value(value) for name, value in pairs.items()},
             seed=seed,
@@ -62,6 +66,7 @@ def run(
             inputs=inputs,
             team=team,
         )
+        text.sound_file()
         draw.check(session, picture)
 
         model = loading.load(**additions.arguments(), **team.options)
@@ -70,13 +75,11 @@ def run(
             additions.add_loras(model)
             draw.draw(model, session, picture)
         else:
-            from headrace.generation.text import check_writes_text
-
             shared.refuse(vars(picture), f"diffusion pipelines, and {loading.model} is not one")
-            check_writes_text(model)
+            talk.check(model)
             tokenizer = loading.load_tokenizer()
             additions.add_loras(model)
-            talk.talk(model, tokenizer, session, text)
+            talk.talk(model, tokenizer, session, text, loading.headroom)
 
 
 def _outputs(inputs: outputs.Inputs, output: str | None, report: str | None) -> tuple[Path | None, Path | None]:

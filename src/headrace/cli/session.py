@@ -19,6 +19,7 @@ class Session:
     prompt: str | None
     prompts: dict[int, str] | None
     """The lines of --prompts, by number."""
+    batch_size: int | None
     images: list[Path]
     settings: dict[str, Any]
     """From --set."""

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
@@ -18,6 +18,11 @@ _EXTRAS = {
     "tqdm": "transformers",
     "diffusers": "diffusers",
     "PIL": "diffusers",
+    "imageio_ffmpeg": "diffusers",
+    "fastapi": "serve",
+    "pydantic": "serve",
+    "starlette": "serve",
+    "uvicorn": "serve",
     "peft": "all",
 }
 
@@ -38,21 +43,55 @@ def note(line: str) -> None:
     _write(sys.stderr, line + "\n")
 
 
+def aside(text: str) -> None:
+    """Shown at once, but no part of the result."""
+    _write(sys.stderr, text)
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str, float], None]]:
+    """Gives a function of a label and the share that is done. A terminal has one line rewritten, and a log gets few."""
+    in_place, line, quarter = sys.stderr.isatty(), "", -1
+
+    def show(label: str, share: float) -> None:
+        nonlocal line, quarter
+        if in_place:
+            line = f"{label}: {share:.0%}"
+            print(f"\r{line}", end="", file=sys.stderr, flush=True)
+        elif quarter < (quarter := int(4 * share)):
+            note(f"{label}: {share:.0%}")
+
+    try:
+        yield show
+    finally:
+        if line:
+            print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
+
+
 def turns() -> Iterator[str]:
-    """The user's side of a chat, one line a turn, from a terminal or a pipe."""
-    interactive = sys.stdin.isatty()
-    if interactive:
-        note("Type a message and press Enter. Ctrl-D ends the chat.")
+    """The user's side of a chat: messages from a terminal, or lines from a pipe."""
+    piped = (line.decode(sys.stdin.encoding, "replace").removeprefix("\ufeff") for line in sys.stdin.buffer)
+    return (turn for message in (_typed() if sys.stdin.isatty() else piped) if (turn := message.strip()))
+
+
+def _typed() -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    # The history stays in memory, as what people ask is their own business.
+    editor: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(sys.stderr))
+    note("Enter sends, and Alt-Enter adds a line. Ctrl-C stops an answer. /clear starts anew, and /bye ends the chat.")
     while True:
-        if interactive:
-            _write(sys.stderr, "\n> ")
-        line = sys.stdin.buffer.readline().decode(sys.stdin.encoding, "replace")
-        if not line:
-            break
-        if line.strip():
-            yield line.strip()
-    if interactive:
         note("")
+        try:
+            yield editor.prompt().encode(errors="replace").decode()
+        except KeyboardInterrupt:  # It drops what has been typed.
+            continue
+        except EOFError:
+            return
 
 
 @contextmanager

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 
 from headrace.errors import OptionError
-from headrace.generation.text import encode, length_limit
+from headrace.generation.memory import Memory, MemoryFullError
+from headrace.generation.prompts import Template, end_tokens, length_limit
+from headrace.generation.text import Opening
+from headrace.generation.writer import AHEAD, generate
 
 MOST_PROMPT_TOKENS = 16384
-"""In one batch, padding included. Activations grow with it, and no budget covers those."""
+"""In one batch, padding included."""
 
 
 @dataclass
@@ -28,11 +31,13 @@ class Request:
         return 0 if self.finished else self.limit - len(self.answer)
 
 
-def requests(model: Any, tokenizer: Any, prompts: Mapping[int, str], max_new_tokens: int | None) -> Iterator[Request]:
+def requests(
+    model: Any, template: Template, opening: Opening, prompts: Mapping[int, str], max_new_tokens: int | None
+) -> Iterator[Request]:
     """`prompts` are by line number."""
     for line, prompt in prompts.items():
         try:
-            tokens = encode(tokenizer, prompt)
+            tokens = opening.encode(template, opening.extend([], prompt)).tokens
             yield Request(line, prompt, tokens, length_limit(model, len(tokens), max_new_tokens))
         except OptionError as error:
             raise OptionError(f"--prompts, line {line}: {error}") from None
@@ -41,7 +46,7 @@ def requests(model: Any, tokenizer: Any, prompts: Mapping[int, str], max_new_tok
 def in_batches(waiting: list[Request], size: int) -> Iterator[list[Request]]:
     batch: list[Request] = []
     for request in waiting:
-        padded = (len(batch) + 1) * max(len(each.tokens) for each in (*batch, request))
+        padded = (len(batch) + 1) * max(len(member.tokens) for member in (*batch, request))
         if batch and (len(batch) == size or padded > MOST_PROMPT_TOKENS):
             yield batch
             batch = []
@@ -49,15 +54,27 @@ def in_batches(waiting: list[Request], size: int) -> Iterator[list[Request]]:
     yield batch
 
 
-def answer(model: Any, batch: list[Request]) -> None:
+def answer(model: Any, batch: list[Request], memory: Memory, settings: Mapping[str, Any]) -> None:
     """When a long prompt reaches the end of the context, the others carry on without it."""
     while unfinished := [request for request in batch if request.room]:
-        _extend(model, unfinished, min(request.room for request in unfinished))
+        width = max(len(request.tokens) + len(request.answer) for request in unfinished)
+        try:
+            chunking = _make_room(model, memory, len(unfinished), width)
+        except MemoryFullError as error:
+            raise OptionError(f"{error} A lower --batch-size also needs less.") from None
+        _extend(model, unfinished, min(request.room for request in unfinished), {**chunking, **settings})
 
 
-def _extend(model: Any, batch: list[Request], count: int) -> None:
-    has_encoder, config = model.config.is_encoder_decoder, model.generation_config
-    ends = [] if config.eos_token_id is None else torch.tensor(config.eos_token_id).flatten().tolist()
+def _make_room(model: Any, memory: Memory, rows: int, width: int) -> dict[str, int]:
+    costs, chunk = memory.costs, max(memory.chunk(width) // rows, 1)
+    can_chunk = costs.has_only_attention and not model.config.is_encoder_decoder and width <= costs.stable_length
+    chunk = min(chunk, width) if can_chunk and (model.generation_config.num_beams or 1) == 1 else width
+    memory.claim(model, rows * costs.cache(width + AHEAD), rows * costs.activations(chunk, width))
+    return {"prefill_chunk_size": chunk} if chunk < width else {}
+
+
+def _extend(model: Any, batch: list[Request], count: int, settings: Mapping[str, Any]) -> None:
+    has_encoder, ends = model.config.is_encoder_decoder, end_tokens(model)
     rows = [torch.tensor(request.tokens + request.answer) for request in batch]
     width = max(map(len, rows))
 
@@ -65,7 +82,8 @@ def _extend(model: Any, batch: list[Request], count: int) -> None:
         gap = width - len(row)
         return torch.nn.functional.pad(row, (0, gap) if has_encoder else (gap, 0), value=value)
 
-    sequences = model.generate(
+    sequences = generate(
+        model,
         # A repetition penalty sees padding despite the mask, so a row is padded with a token that it has anyway.
         input_ids=torch.stack([pad(row, int(row[0])) for row in rows]).to(model.device),
         attention_mask=torch.stack([pad(torch.ones_like(row), 0) for row in rows]).to(model.device),
@@ -74,6 +92,7 @@ def _extend(model: Any, batch: list[Request], count: int) -> None:
         num_return_sequences=1,
         return_dict_in_generate=False,
         pad_token_id=next(iter(ends), None),
+        **settings,
     )
     for request, new in zip(batch, sequences[:, 1 if has_encoder else width :].tolist(), strict=True):
         end = next((at + 1 for at, token in enumerate(new) if token in ends), None)

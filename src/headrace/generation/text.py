@@ -1,27 +1,28 @@
-"""Text from a transformers language model: one answer, or a chat that keeps its cache."""
+"""Text from a transformers model: one answer, or a chat that keeps its cache."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
-from transformers import AutoTokenizer, DynamicCache, TextStreamer
-from transformers.cache_utils import DynamicLayer
+from transformers import AutoTokenizer
 
 from headrace.errors import HeadraceError, OptionError
+from headrace.generation.memory import Memory
+from headrace.generation.prompts import Message, Prompt, Template, context_length, end_tokens, length_limit
+from headrace.generation.replies import Piece, joined, reply_to
+from headrace.generation.writer import Listener, Writer
 from headrace.integrations.transformers.assisted import has_draft
-from headrace.integrations.transformers.caches import holds_only_attention, layer_types
 
-DEFAULT_MAX_NEW_TOKENS = 2048  # Where the model sets no limit: transformers' own 20 would cut off any answer.
 SEEDED_DRAFT_LENGTH = 4
 
 
-def check_writes_text(model: Any) -> None:
+def check_writes_text(model: Any, inputs: Sequence[str] = ("input_ids",)) -> None:
     name = type(model).__name__
     if not hasattr(model, "can_generate") or not model.can_generate():
         raise OptionError(f"{name} cannot generate text. Use it from Python, through headrace.from_pretrained.")
-    if model.main_input_name != "input_ids":
+    if model.main_input_name not in inputs:
         raise OptionError(f"{name} takes {model.main_input_name}, not text. Use it through headrace.from_pretrained.")
 
 
@@ -46,108 +47,101 @@ def seed(model: Any, number: int | None) -> None:
             model.generation_config.num_assistant_tokens = SEEDED_DRAFT_LENGTH
 
 
-def encode(tokenizer: Any, message: str, earlier: Sequence[dict[str, str]] = ()) -> list[int]:
-    if tokenizer.chat_template:
-        messages = [*earlier, {"role": "user", "content": message}]
-        try:
-            encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
-        except TemplateError as error:
-            raise HeadraceError(f"The model's chat template failed: {error}") from error
-    else:
-        encoded = tokenizer(message)
-    if not encoded["input_ids"]:
-        raise OptionError("The prompt is empty. Give the model some text to continue.")
-    return encoded["input_ids"]
+def configure(model: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Puts settings into the model's generation config. Returns those that only `generate` itself can take."""
+    try:
+        return model.generation_config.update(**settings)
+    except (ValueError, TypeError) as error:
+        raise OptionError(str(error)) from error
 
 
-def length_limit(model: Any, prompt_length: int, asked: int | None, what: str = "prompt") -> int:
-    """The most new tokens: what the user or the model asks for, as far as the context has room."""
-    config, generation = model.config, model.generation_config
-    used = 1 if config.is_encoder_decoder else prompt_length
-    by_total_length = max((generation.max_length or 0) - used, 0)
-    limit = asked or generation.max_new_tokens or by_total_length or DEFAULT_MAX_NEW_TOKENS
-    context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
-    if not context or context < 0:
-        return limit
-    if prompt_length >= context:
-        raise OptionError(f"The {what} has {prompt_length:,} tokens, and the model's context holds {context:,}.")
-    return min(limit, context - used)
+@dataclass
+class Opening:
+    """What a conversation starts with."""
+
+    system: str | None = None
+    think: bool | None = None
+    media: list[dict[str, Any]] = field(default_factory=list)
+    """Parts that go before the first message."""
+
+    def check(self, template: Template) -> None:
+        if not template.source and (self.system is not None or self.media):
+            raise OptionError("This model has no chat template, so it takes no --system, --image or --audio.")
+        if self.think is not None and not template.thinking(self.think):
+            raise OptionError("This model's chat template has no switch for thinking. Leave --think/--no-think out.")
+
+    def extend(self, earlier: Sequence[Message], text: str) -> list[Message]:
+        if earlier:
+            return [*earlier, {"role": "user", "content": text}]
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        content = [*self.media, {"type": "text", "text": text}] if self.media else text
+        return [*system, {"role": "user", "content": content}]
+
+    def encode(self, template: Template, messages: Sequence[Message]) -> Prompt:
+        return template.encode(messages, {} if self.think is None else template.thinking(self.think))
 
 
-class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: Any, on_text: Callable[[str], None], on_tokens: Callable[[int], None]) -> None:
-        # Cleaning up spaces would change text that has been shown already.
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        self._on_text, self._on_tokens = on_text, on_tokens
-
-    def put(self, value: torch.Tensor) -> None:
-        if not self.next_tokens_are_prompt:
-            self._on_tokens(value.numel())
-        super().put(value)
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self._on_text(text)
-
-
-class _KeptCache:
-    """The last turn's cache, with the tokens that it stands for."""
-
-    def __init__(self) -> None:
-        self._argument: dict[str, Any] = {}
-        self._tokens: list[int] = []
-
-    def keep(self, output: Any) -> None:
-        # Found by type, as its name depends on the version of transformers. A recurrent state is not kept, since not
-        # every model can continue one with several tokens at once.
-        for name, cache in output.items():
-            if type(cache) is DynamicCache and holds_only_attention(cache):
-                self._argument, self._tokens = {name: cache}, output.sequences[0, : cache.get_seq_length()].tolist()
-
-    def take(self, tokens: list[int]) -> dict[str, Any]:
-        """The argument for `generate` that spares it as much of `tokens` as is the same as last time."""
-        argument, self._argument = self._argument, {}
-        for cache in argument.values():
-            # A template may rewrite earlier turns, and an answer need not tokenize as it was generated.
-            pairs = list(zip(self._tokens, tokens[:-1], strict=False))
-            same = next((index for index, (old, new) in enumerate(pairs) if old != new), len(pairs))
-            if same < len(self._tokens):
-                if not same or layer_types(cache) != {DynamicLayer}:  # A sliding window has no past to go back to.
-                    return {}
-                cache.crop(same - len(self._tokens))
-        return argument
-
-
-class Conversation:
+class Conversation(Listener):
     """Answers messages as the model's generation config says. A chat model remembers the earlier turns."""
 
-    def __init__(self, model: Any, tokenizer: Any, max_new_tokens: int | None = None) -> None:
-        self._model, self._tokenizer, self._max_new_tokens = model, tokenizer, max_new_tokens
-        self._messages: list[dict[str, str]] = []
-        self._cache = _KeptCache()
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        max_new_tokens: int | None = None,
+        opening: Opening | None = None,
+        settings: Mapping[str, Any] | None = None,
+        writer: Writer | None = None,
+    ) -> None:
+        self._model, self._template, self._max_new_tokens = model, Template(tokenizer), max_new_tokens
+        self._opening, self._settings = opening or Opening(), settings or {}
+        self._writer = writer or Writer(model, Memory(model))
+        self._messages: list[Message] = []
+        self._tokens: list[int] = []
+        self._pieces: list[Piece] = []
+        self.is_full = False
+        """Whether the context was what limited the last answer."""
+        self.interrupted = False
+        """Set this to end the answer at its next token."""
 
-    def answer(self, message: str, on_text: Callable[[str], None], on_tokens: Callable[[int], None]) -> bool:
-        """Reports the answer as it grows. Returns whether the model ended it, and not a length limit."""
-        tokens = encode(self._tokenizer, message, self._messages)
-        limit = length_limit(self._model, len(tokens), self._max_new_tokens, "chat" if self._messages else "prompt")
-        streams = (self._model.generation_config.num_beams or 1) == 1  # The best beam is known only at the end.
-        input_ids = torch.tensor([tokens], device=self._model.device)
-        output = self._model.generate(
-            input_ids=input_ids,
-            attention_mask=torch.ones_like(input_ids),
-            max_new_tokens=limit,
-            max_length=None,
-            num_return_sequences=1,
-            cache_implementation=None,  # The default kind is the one that can grow with a chat.
-            return_dict_in_generate=True,
-            streamer=_Streamer(self._tokenizer, on_text, on_tokens) if streams else None,
-            **self._cache.take(tokens),
-        )
-        new_tokens = output.sequences[0, 1 if self._model.config.is_encoder_decoder else len(tokens) :]
-        text = self._tokenizer.decode(new_tokens, skip_special_tokens=True)
-        if not streams:
-            on_tokens(len(new_tokens))
-            on_text(text)
-        elif not has_draft(self._model):  # Assisted generation cannot continue from a cache.
-            self._cache.keep(output)
-        self._messages += [{"role": "user", "content": message}, {"role": "assistant", "content": text}]
-        return len(new_tokens) < limit
+    def clear(self) -> None:
+        self._messages = []
+
+    def answer(
+        self,
+        message: str,
+        on_text: Callable[[str], None],
+        on_tokens: Callable[[int], None],
+        on_reasoning: Callable[[str], None] = lambda text: None,
+    ) -> bool:
+        """Reports the answer as it grows. Returns whether the model ended it, and not a length limit.
+
+        An answer that fails is remembered as far as it went. If it never began, the message is forgotten.
+        """
+        template, messages = self._template, self._opening.extend(self._messages, message)
+        prompt = self._opening.encode(template, messages)
+        what = "chat" if self._messages else "prompt"
+        limit = length_limit(self._model, len(prompt.tokens), self._max_new_tokens, what)
+        self._reply = reply_to(template, prompt.tokens)
+        self.is_full = len(prompt.tokens) + limit == context_length(self._model)
+        self._outlets, self._count = {"content": on_text, "reasoning": on_reasoning}, on_tokens
+        self._tokens, self._pieces, self.interrupted = [], [], False
+        try:
+            self._writer.write(prompt, limit, self._settings, self)
+            self._show(self._reply.finish())
+        finally:
+            if self._tokens:
+                self._messages = [*messages, {"role": "assistant", "content": joined(self._pieces, "content")}]
+        return len(self._tokens) < limit or self._tokens[-1] in end_tokens(self._model)
+
+    def on_tokens(self, tokens: list[int]) -> bool:
+        self._count(len(tokens))
+        self._tokens += tokens
+        for token in tokens:
+            self._show(self._reply.feed(token))
+        return self.interrupted
+
+    def _show(self, pieces: list[Piece]) -> None:
+        self._pieces += pieces
+        for piece in pieces:
+            self._outlets.get(piece.kind, self._outlets["content"])(piece.text)

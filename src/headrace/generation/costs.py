@@ -1,0 +1,57 @@
+"""What a language model needs besides its weights, estimated from its config."""
+
+import sys
+from functools import cached_property
+from typing import Any
+
+from transformers import DynamicCache
+
+from headrace.integrations.transformers.caches import holds_only_attention
+
+
+class Costs:
+    def __init__(self, model: Any) -> None:
+        self._config = model.config.get_text_config(decoder=True)
+        self._itemsize, self._device = model.dtype.itemsize, model.device
+        self._hidden = self._largest("hidden_size", "d_model")
+        self._heads = self._largest("num_attention_heads") or 1
+        self._empty_cache = DynamicCache(config=model.config)
+        self.has_only_attention = holds_only_attention(self._empty_cache) and not getattr(model, "_is_stateful", False)
+
+    def _largest(self, *names: str) -> int:
+        values = (getattr(self._config, name, None) or 0 for name in names)
+        return max(max(value) if isinstance(value, list | tuple) else value for value in values)
+
+    def cache(self, tokens: int) -> int:
+        """The bytes of keys and values in transformers' cache."""
+        head = self._largest("head_dim") or self._hidden // self._heads
+        width = self._largest("kv_lora_rank") or 2 * head * (self._largest("num_key_value_heads") or self._heads)
+        layers = (layer for layer in self._empty_cache.layers if hasattr(layer, "keys"))
+        return sum(min(tokens, getattr(layer, "sliding_window", tokens)) for layer in layers) * width * self._itemsize
+
+    @cached_property
+    def per_token(self) -> int:
+        """The bytes of activations that are alive at once for each token of a pass, attention scores apart."""
+        inner = self._largest("intermediate_size") or 4 * self._hidden
+        routed = self._largest("num_experts_per_tok") * (
+            self._hidden + (self._largest("moe_intermediate_size") or inner)
+        )
+        # The chunked scans of recurrent layers keep a square of intermediate values for each head.
+        scans = 0 if self.has_only_attention else 64 * self._hidden
+        return 4 * (4 * max(inner, routed) + 8 * self._hidden + scans)
+
+    @cached_property
+    def per_score(self) -> int:
+        """The bytes for each pair of a query and a key. A fused kernel needs only the mask."""
+        is_fused = self._config._attn_implementation != "eager" and self._device.type != "mps"
+        return 8 if is_fused else 20 * self._heads
+
+    def activations(self, tokens: int, length: int) -> int:
+        """Of a pass of that many tokens, in a sequence of that length."""
+        return tokens * (self.per_token + length * self.per_score)
+
+    @cached_property
+    def stable_length(self) -> int:
+        """Past this, LongRoPE changes the embedding of every position, so that keys from before are of no use."""
+        rope = getattr(self._config, "rope_parameters", None) or {}
+        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else sys.maxsize
