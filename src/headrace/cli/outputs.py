@@ -83,14 +83,6 @@ def _is_stream(path: Path) -> bool:
     return (path.exists() and not path.is_file()) or path.parts[:3] in (("/", "dev", "stdout"), ("/", "dev", "fd"))
 
 
-def unused_name(suffix: str) -> Path:
-    path, number = Path(f"output{suffix}"), 1
-    while os.path.lexists(path):
-        number += 1
-        path = Path(f"output-{number}{suffix}")
-    return path
-
-
 @contextmanager
 def replacing(path: Path, keep_partial: bool = False) -> Iterator[Path]:
     """A name with the same suffix to write to. That file takes the place of `path` once the block has ended well."""

@@ -73,7 +73,7 @@ def run(
         if is_pipeline(model):
             shared.refuse(vars(text), f"language models, and {loading.model} is a diffusion pipeline")
             additions.add_loras(model)
-            draw.draw(model, session, picture)
+            draw.draw(model, session, picture, vars(loading) | vars(additions))
         else:
             shared.refuse(vars(picture), f"diffusion pipelines, and {loading.model} is not one")
             talk.check(model)
