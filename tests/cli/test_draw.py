@@ -137,6 +137,7 @@ def test_an_image_and_a_mask_choose_the_pipeline(folders):
         ("stable_diffusion", {"extra": {"guidance_scale": "high"}}, "Check the values of --set"),
         ("stable_diffusion", {"fps": 8}, "makes no videos"),
         ("stable_diffusion", {"images": [Image.new("RGB", (8, 8))] * 2}, "starts from one --image"),
+        ("stable_diffusion", {"images": [Image.new("RGB", (8, 8))], "steps": 1}, "leaves none of 1 steps"),
         ("wan", {"images": [Image.new("RGB", (8, 8))]}, "takes no --image"),
     ],
 )

@@ -76,5 +76,7 @@ def test_a_controlnet_by_its_path(tmp_path):
         ours = load(folder, controlnet=path)
         assert headrace.handle(ours.controlnet) is headrace.handle(ours.unet)
         same(draw(ours, image=image), expected)
+    with pytest.raises(headrace.CheckpointError, match="takes a FluxControlNetModel"):
+        load(saved(tiny.flux(), tmp_path / "flux"), controlnet=path)
     with pytest.raises(headrace.OptionError, match="no pipeline that adds a ControlNet"):
         load(saved(tiny.wan(two=False), tmp_path / "wan"), controlnet=path)

@@ -43,15 +43,16 @@ class Call:
                 raise OptionError(f"--set {name}: {self._name} has no such argument. {hint}")
         if has_prompt and "prompt" not in self._parameters:
             raise OptionError(f"{self._name} takes no prompt. Leave it out.")
-        self._has_extras = bool(settings.extra)
+        self._has_extras, self._note = bool(settings.extra), note
         settings = self._resize_image(settings)
         for setting, names in _PARAMETERS.items():
             if (value := getattr(settings, setting)) is not None:
                 self._set(names, value, f"--{setting.replace('_', '-')}")
         if settings.guidance is not None:
             self._set_guidance(settings.guidance)
-        self._complete_guidance(note)
+        self._complete_guidance()
         self._check_complete(has_prompt)
+        self._check_steps()
         self._fps = self._set_rate(settings.fps)
 
     def _set(self, names: tuple[str, ...], value: Any, flag: str) -> None:
@@ -88,14 +89,14 @@ class Call:
         if scale <= 1 and "audio_guidance_scale" in self._parameters:  # Or the second pass would still run.
             self._arguments.setdefault("audio_guidance_scale", scale)
 
-    def _complete_guidance(self, note: Callable[[str], None]) -> None:
+    def _complete_guidance(self) -> None:
         """A pipeline with `true_cfg_scale` runs its second pass only if it also has a negative prompt."""
         if (scale := self._value("true_cfg_scale")) is None:
             return
         if scale > 1 and self._value("negative_prompt") is None:
             self._arguments["negative_prompt"] = " "  # As on Qwen-Image's model card.
         elif scale <= 1 and self._arguments.get("negative_prompt"):
-            note("The negative prompt has no effect unless true_cfg_scale is above 1: add --set true_cfg_scale=4.")
+            self._note("The negative prompt has no effect unless true_cfg_scale is above 1: --set true_cfg_scale=4.")
 
     def _check_complete(self, has_prompt: bool) -> None:
         names = list(self._parameters)
@@ -117,6 +118,14 @@ class Call:
                 raise OptionError(f"{self._name} needs a mask: add --mask FILE.")
             if required:
                 raise OptionError(f"{self._name} needs `{name}`. Add --set {name}=VALUE, or use it from Python.")
+
+    def _check_steps(self) -> None:
+        """Pipelines with a UNet run `strength` of the steps, rounded down, and crash where that leaves none."""
+        steps, strength = self._value("num_inference_steps"), self._value("strength")
+        if hasattr(self.pipeline, "unet") and steps and isinstance(strength, int | float) and steps * strength < 1:
+            raise OptionError(
+                f"A strength of {strength} leaves none of {steps} steps. Raise --steps or --set strength=."
+            )
 
     def _set_rate(self, fps: float | None) -> float | None:
         if not makes_video(self.pipeline):
@@ -168,7 +177,7 @@ class Call:
             clips = [list(batch)] if isinstance(batch[0], Image.Image) else [list(frames) for frames in batch]
         steps = getattr(pipeline, "num_timesteps", None) or self._value("num_inference_steps") or 1
         record = self._record(pipeline, prompt, seed)
-        sounds = rates.sounds(pipeline, result) or [None] * len(clips)
+        sounds = rates.sounds(pipeline, result, self._note) or [None] * len(clips)
         return [
             Picture(frames, seed, steps, record, self._fps, sound) for frames, sound in zip(clips, sounds, strict=True)
         ]

@@ -1,10 +1,9 @@
 """How fast a pipeline's frames and samples are meant to be played."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-
-from headrace.errors import HeadraceError
 
 PARAMETERS = ("frame_rate", "fps")
 """Where a pipeline is told the rate."""
@@ -42,7 +41,7 @@ def of_frames(pipeline: Any) -> int:
     return next((rate for name, rate in _BY_FAMILY.items() if family.startswith(name)), _USUAL)
 
 
-def sounds(pipeline: Any, result: Any) -> list[tuple[Any, int]]:
+def sounds(pipeline: Any, result: Any, note: Callable[[str], None]) -> list[tuple[Any, int]]:
     """The sound track of each video in the result, if they have any."""
     audio = next((result[name] for name in ("audio", "sound") if result.get(name) is not None), None)
     if audio is None:
@@ -51,7 +50,8 @@ def sounds(pipeline: Any, result: Any) -> list[tuple[Any, int]]:
     stated = [result.get("sampling_rate"), getattr(pipeline, "audio_sample_rate", None)]
     stated += [config.get(name) for config in configs for name in ("output_sampling_rate", "sampling_rate")]
     if not (rate := next(filter(None, stated), None)):
-        raise HeadraceError(f"{type(pipeline).__name__} does not tell the rate of its sound. Use it from Python.")
+        note(f"{type(pipeline).__name__} does not tell the sampling rate of its sound, so the video is silent.")
+        return []
     tracks = torch.as_tensor(audio).float().cpu()
     if tracks.dim() < 3:  # The first of two dimensions is the batch, but in Cosmos the channels.
         tracks = torch.atleast_2d(tracks).unsqueeze(0 if "sound" in result else 1)

@@ -57,6 +57,8 @@ def build(
     arguments |= built
     if isinstance(arguments.get("controlnet"), diffusers.ControlNetUnionModel):
         cls = getattr(diffusers, re.sub("ControlNet(?!Union)", "ControlNetUnion", cls.__name__), cls)
+    if "controlnet" in built:
+        _check_controlnet(cls, type(built["controlnet"]).__name__)
     try:
         pipeline = cls.from_pretrained(str(folder), **arguments)
     except (OSError, ValueError, AttributeError) as error:
@@ -86,6 +88,14 @@ def _pipeline_class(index: Mapping[str, Any], arguments: dict[str, Any]) -> Any:
     if not (controlled := relative(cls, "ControlNet")):
         raise OptionError(f"controlnet=: diffusers has no pipeline that adds a ControlNet to {cls.__name__}.")
     return controlled
+
+
+def _check_controlnet(cls: Any, kind: str) -> None:
+    """diffusers only warns of one that was made for another family."""
+    parameter = inspect.signature(cls.__init__).parameters.get("controlnet")
+    taken = re.findall(r"\w*ControlNet\w*", str(parameter.annotation)) if parameter else []
+    if taken and kind not in taken:
+        raise CheckpointError(f"controlnet= is a {kind}, but {cls.__name__} takes a {taken[0]}. Use one made for it.")
 
 
 def _models_taken(cls: Any) -> set[str]:
