@@ -58,12 +58,12 @@ def draw(pipeline: Any, session: Session, options: PictureOptions, loaded_with: 
 
     prompts = list(session.prompts.values()) if session.prompts else [session.prompt]
     seed = secrets.randbits(32) if session.seed is None else session.seed
-    settings = _settings(session, options)
-    pictures = images.draw(pipeline, prompts, settings, seed, options.count or 1, note=terminal.note)
+    settings, each_prompt = _settings(session, options), options.count or 1
+    pictures = images.draw(pipeline, prompts, settings, seed, each_prompt, note=terminal.note)
     name = _output_name(session.output, images.makes_video(pipeline), options)
-    may_replace = session.output is not None and len(prompts) * (options.count or 1) == 1
+    may_replace = session.output is not None and len(prompts) * each_prompt == 1
     session.inputs.writable(name if may_replace else _unused(name))
-    terminal.note(f"Seed {seed}" + (f", and the next {options.count - 1}" if (options.count or 1) > 1 else ""))
+    terminal.note(f"Seed {seed}" + (f" to {seed + each_prompt - 1}" if each_prompt > 1 else ""))
 
     with session.measured(pipeline, "step") as meter, meter.working():
         steps = 0
@@ -110,7 +110,7 @@ def _settings(session: Session, options: PictureOptions) -> "Settings":
     return Settings(
         **{name: value for name, value in vars(options).items() if name not in ("count", "mask")},
         images=[_open(path, "--image") for path in session.images],
-        mask=options.mask and _open(options.mask, "--mask"),
+        mask=None if options.mask is None else _open(options.mask, "--mask"),
         extra={name: value_of(name, value) for name, value in session.settings.items()},
     )
 

@@ -177,10 +177,8 @@ class Call:
             clips = [list(batch)] if isinstance(batch[0], Image.Image) else [list(frames) for frames in batch]
         steps = getattr(pipeline, "num_timesteps", None) or self._value("num_inference_steps") or 1
         record = self._record(pipeline, prompt, seed)
-        sounds = rates.sounds(pipeline, result, self._note) or [None] * len(clips)
-        return [
-            Picture(frames, seed, steps, record, self._fps, sound) for frames, sound in zip(clips, sounds, strict=True)
-        ]
+        sounds = dict(enumerate(rates.sounds(pipeline, result, self._note)))
+        return [Picture(frames, seed, steps, record, self._fps, sounds.get(at)) for at, frames in enumerate(clips)]
 
     def _record(self, pipeline: Any, prompt: str | None, seed: int) -> dict[str, Any]:
         values = {name: self._value(name) for name in (*_RECORDED, *self._arguments)}

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from PIL import ExifTags, Image, PngImagePlugin
 
@@ -26,7 +27,7 @@ def save(picture: Picture, path: Path) -> None:
     record, suffix = json.dumps(picture.record), path.suffix.lower()  # ASCII, which every format can hold.
     first, *rest = picture.frames
     if suffix == ".gif":
-        timing = {"duration": 1000 / picture.fps, "loop": 0} if picture.fps else {}
+        timing: dict[str, Any] = {"duration": 1000 / picture.fps, "loop": 0} if picture.fps else {}
         first.save(path, save_all=True, append_images=rest, comment=record, **timing)
     elif suffix in VIDEO_SUFFIXES:
         _save_video(picture, path, record)
