@@ -6,9 +6,11 @@ from headrace.cli.doctor import doctor
 from headrace.cli.execute import SETTINGS, Handover, execute, run_as_main
 from headrace.cli.plan import plan
 from headrace.cli.run import run
+from headrace.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(run)
+app.command()(serve)
 app.command()(plan)
 app.command()(doctor)
 app.command("exec", context_settings=SETTINGS)(execute)

@@ -86,6 +86,10 @@ def calls_tools(template: Template) -> bool:
     return "tools" in template.variables and bool(own["fields"].get("tool_calls") if own else _tool_calls(template))
 
 
+def reasons(template: Template) -> bool:
+    return any(marker in template.source for marker in ("<think>", "<|channel|>analysis", *_REASONING))
+
+
 def response_template(template: Template, prompt: list[int], has_tools: bool) -> tuple[dict[str, Any], str]:
     """Also the text that comes before the answer: a chat template may have opened the reasoning already."""
     if own := _own(template):

@@ -72,6 +72,11 @@ class Memory:
             self.prefixes.trim(self.prefixes.nbytes - 1)
         self._claims[owner], self._activations = nbytes, min(activations, self.pass_bytes)
 
+    def expect(self, activations: int) -> None:
+        """Makes room for a pass."""
+        self.claim(self, 0, activations)
+        self.release(self)
+
     def resume(
         self, owner: object, nbytes: int, tokens: list[int], kind: type, running: Collection[State] = ()
     ) -> Any | None:

@@ -1,0 +1,1 @@
+"""`headrace serve`: OpenAI's API in front of one model, whose passes all clients share."""
