@@ -104,7 +104,7 @@ class Expr:
             return isinstance(self.data, float)
         if self.op == "lookup":
             return bool(self.data.dtype == "float32")
-        return self.args[0].is_float if self.op in OPERATORS else self.op in ("float", "bitcast", "round")
+        return self.args[0].is_float if self.op in OPERATORS else self.op not in ("read", "row", "column")
 
     @cached_property
     def is_static(self) -> bool:

@@ -27,6 +27,10 @@ class Kernels(Protocol):
 @functools.cache
 def compiled_for(device: torch.device) -> Kernels | None:
     """Imports a compiler, so it is not called before a packed weight is used."""
+    if device.type == "cpu":
+        from headrace.quantization.kernels import cpu
+
+        return cpu
     return None
 
 
