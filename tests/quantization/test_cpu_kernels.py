@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from quantization.test_products import assert_near, blocks, matrix_of, same_bits
 
 from headrace.quantization import products
 from headrace.quantization.ggml import FORMATS
 from headrace.quantization.kernels import cpu, operators
 from headrace.tensors.layout import Layout
-from quantization.test_products import assert_near, blocks, matrix_of, same_bits
 
 pytestmark = pytest.mark.skipif(cpu.compiler.host() is None, reason="needs AVX2 or NEON")
 

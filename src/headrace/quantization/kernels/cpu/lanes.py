@@ -201,7 +201,7 @@ class Step:
         starts = [column - column % (index.span or self.size) for column in columns]
         distinct, table = list(dict.fromkeys(starts)), self.code.table(values)
         addresses = [table + self.integers(index, (start,), 32).resize(64) * entry for start in distinct]
-        as_one = (f"i{8 * entry}", 1) if 1 < width and entry <= 8 else (kind, width)
+        as_one = (f"i{8 * entry}", 1) if width > 1 and entry <= 8 else (kind, width)
         entries = self.code.join([address.load(*as_one) for address in addresses]).bitcast(kind)
         return entries.pick(
             distinct.index(at) * width + column % width for at, column in zip(starts, columns, strict=True)
