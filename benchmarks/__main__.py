@@ -25,6 +25,7 @@ def parse() -> argparse.Namespace:
         help="where random models and the peers' offload files go (default: %(default)s)",
     )
     parser.add_argument("--only", type=lambda text: text.split(","), metavar="CONTENDER,...")
+    parser.add_argument("--work", nargs="+", default=[], metavar="WORD", help="cases whose headings have all these")
     parser.add_argument("--small", action="store_true", help="small models, to check that the benchmark runs")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the figures, for benchmarks.pictures")
     return parser.parse_args()
@@ -38,8 +39,14 @@ def main() -> int:
 
     args.dir.mkdir(parents=True, exist_ok=True)
     module = importlib.import_module(f"benchmarks.workloads.{args.name.replace('-', '_')}")
-    failed, figures = False, []
+    failed, figures, matched, unmatched = False, [], False, []
     for workload in module.workloads(args.dir, args.small):
+        headings = [(f"{report.title(workload)}: {case.name}", case) for case in workload.cases]
+        cases = [case for heading, case in headings if all(word.lower() in heading.lower() for word in args.work)]
+        if not cases:
+            unmatched += [heading for heading, _ in headings]
+            continue
+        workload, matched = dataclasses.replace(workload, cases=cases), True
         if args.rounds is not None:
             workload = dataclasses.replace(workload, rounds=args.rounds)
         if args.only:
@@ -54,6 +61,8 @@ def main() -> int:
             figures += report.figures(run)
             if args.json:
                 args.json.write_text(json.dumps(figures, indent=2) + "\n")
+    if unmatched and not matched:
+        sys.exit("\n  ".join(["--work matches none of:", *unmatched]))
     return int(failed)
 
 

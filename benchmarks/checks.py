@@ -22,7 +22,7 @@ class Settings:
     rounds: int
 
     def wants(self, name: str) -> bool:
-        return not self.only or any(part in name for part in self.only)
+        return not self.only or any(part.lower() in name.lower() for part in self.only)
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Check:
     identical: bool
 
 
-def main(name: str, checks: Callable[[Settings], Iterable[Check]], rounds: int = 1) -> None:
+def main(name: str, checks: Callable[[Settings], Iterable[Check]], rounds: int = 1, verdict: str = "Identical") -> None:
     """Prints the table. The exit status is non-zero when an output is wrong, but not for a missed target."""
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=sys.modules["__main__"].__doc__)
     parser.add_argument("--dir", type=Path, default=DEFAULT_DIRECTORY, help="where random models and scratch files go")
@@ -52,13 +52,13 @@ def main(name: str, checks: Callable[[Settings], Iterable[Check]], rounds: int =
         done.append(check)
     if not done:
         sys.exit("--only matches nothing.")
-    print(f"## {name}\n\n{report.table([_cells(check) for check in done])}\n")
+    print(f"## {name}\n\n{report.table([_cells(check, verdict) for check in done])}\n")
     sys.exit(not all(check.identical for check in done))
 
 
-def _cells(check: Check) -> dict[str, str]:
+def _cells(check: Check, verdict: str) -> dict[str, str]:
     met, identical = ("yes" if each else "NO" for each in (check.met, check.identical))
-    return {"Case": check.case, "Measured": check.measured, "Target": check.target, "Met": met, "Identical": identical}
+    return {"Case": check.case, "Measured": check.measured, "Target": check.target, "Met": met, verdict: identical}
 
 
 def quieten() -> None:

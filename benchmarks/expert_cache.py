@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.__main__ import DEFAULT_DIRECTORY
 from benchmarks.models import GRANITE
@@ -25,6 +24,8 @@ def record(tokens):
 
     The guess is the layer's router applied to the previous layer's router input.
     """
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     model = AutoModelForCausalLM.from_pretrained(GRANITE)
     tokenizer = AutoTokenizer.from_pretrained(GRANITE)
     routers = [layer.block_sparse_moe.router for layer in model.model.layers]
@@ -43,6 +44,11 @@ def record(tokens):
 
     used = logits(decoded).topk(model.config.num_experts_per_tok).indices
     return used.numpy(), logits(decoded.roll(1, 1)).argsort(descending=True).numpy()
+
+
+def numbered(used, experts):
+    """A row for each call of a layer, in which the experts of all layers have numbers of their own."""
+    return (used + experts * np.arange(used.shape[1])[:, None]).reshape(-1, used.shape[2])
 
 
 def scores(uses, layers):
@@ -104,7 +110,7 @@ def recall(used, guessed):
 def report(used, ranked):
     passes, layers, top = used.shape
     experts = ranked.shape[-1]
-    uses = (used + experts * np.arange(layers)[:, None]).reshape(-1, top)
+    uses = numbered(used, experts)
     print(f"{passes} decoded tokens, {layers} layers, {top} of {experts} experts.")
     print("Hit rates are without / with admission control.\n")
     print(

@@ -8,8 +8,9 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from benchmarks import machine
+from benchmarks.holder import Holder
 from benchmarks.results import Run, Sample
-from benchmarks.spec import Contender, Program, Workload
+from benchmarks.spec import GB, Contender, Workload
 from benchmarks.worker import Worker
 
 SETTLE_SECONDS = 0.2  # For the previous contender's read-ahead to finish.
@@ -31,24 +32,24 @@ def measure(workload: Workload, directory: Path) -> Run:
     return run
 
 
-def _play(run: Run, contenders: Sequence[Contender | Program], rounds: int, directory: Path) -> None:
+def _play(run: Run, contenders: Sequence[Contender], rounds: int, directory: Path) -> None:
     """Starts the contenders together, and interleaves them."""
     _say(f"loading {', '.join(contender.name for contender in contenders)}")
-    machine.drop_cache(run.workload.model.files)
+    for model in {run.workload.model, *(contender.model for contender in run.workload.contenders)} - {None}:
+        machine.drop_cache(model.files)
     with ExitStack() as stack:
-        workers = {
+        holder = stack.enter_context(_holding(run)) if run.workload.free else None
+        players = {
             contender.name: stack.enter_context(closing(Worker(run.workload, contender, directory)))
             for contender in contenders
-            if isinstance(contender, Contender)
         }
-        players = {contender.name: workers.get(contender.name, contender) for contender in contenders}
-        for name, worker in workers.items():
-            with _dropped_on_failure(run, players, name):
-                worker.wait()
-        for name, player in list(players.items()):
-            if isinstance(player, Worker):
+        if holder:
+            (alone,) = players.values()  # Free RAM cannot be shared, so such a workload is played in turn.
+            holder.watch(alone.pid)
+        for stage in (Worker.wait, Worker.warm_up):
+            for name, player in list(players.items()):
                 with _dropped_on_failure(run, players, name):
-                    player.warm_up()
+                    stage(player)
         for _ in range(rounds):
             _measure_links(run)
             for case in run.workload.cases:
@@ -61,6 +62,20 @@ def _play(run: Run, contenders: Sequence[Contender | Program], rounds: int, dire
                         pooled[name] = pooled.get(name, Sample()) + sample
 
 
+@contextmanager
+def _holding(run: Run) -> Iterator[Holder]:
+    holder = Holder(run.workload.free)
+    _say(f"holding {holder.held / GB:.1f} GB")
+    try:
+        yield holder
+    finally:
+        if holder.close():
+            run.notes.append("**Free memory ran out, and the contender was ended.**")
+            run.failed = True
+        elif not holder.held:
+            run.notes.append("**Less RAM was free than the title says.**")
+
+
 def _measure_links(run: Run) -> None:
     time.sleep(SETTLE_SECONDS)
     for link in run.workload.least_bytes:
@@ -69,7 +84,7 @@ def _measure_links(run: Run) -> None:
 
 
 @contextmanager
-def _dropped_on_failure(run: Run, players: dict[str, Worker | Program], name: str) -> Iterator[None]:
+def _dropped_on_failure(run: Run, players: dict[str, Worker], name: str) -> Iterator[None]:
     """One contender's failure is reported, and does not cost the others their figures."""
     try:
         yield

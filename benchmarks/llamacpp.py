@@ -1,103 +1,155 @@
-"""llama.cpp as a peer, through `llama-bench` on a random GGUF file with the shapes of a llama checkpoint."""
+"""llama.cpp as a peer, through llama-cpp-python, behind as much of a transformers model as `steps` uses."""
 
+import ctypes
 import importlib.util
-import json
-import os
-import shutil
-import subprocess
-from functools import partial
+import logging
+import sys
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
-import psutil
 import torch
 
-from benchmarks import machine
-from benchmarks.models import Noise, creating
-from benchmarks.results import Sample
-from benchmarks.spec import Case, Model, Program
+from benchmarks.spec import Contender, Model, Workload
+
+NAME = "llama.cpp"
 
 
-def program(model: Model) -> Program:
-    """Times a decoded token, whatever the case."""
-    path = model.folder.with_name(model.folder.name + "-gguf") / "model.gguf"
-    needs = {"llama-bench on PATH": shutil.which("llama-bench"), "gguf": importlib.util.find_spec("gguf")}
-    absent = [name for name, found in needs.items() if not found]
-    if not absent and not path.exists():
-        with creating(path.parent) as draft:
-            _write_gguf(draft / path.name, model)
-    note = "a bf16 GGUF of the same shapes, mapped. It takes no budget, so it has all the free RAM."
-    return Program("llama.cpp", partial(run, path), absent, note)
+def installed() -> bool:
+    return importlib.util.find_spec("llama_cpp") is not None
 
 
-def run(path: Path, case: Case) -> Sample:
-    command = ["llama-bench", "--model", str(path), "--n-prompt", "0", "--n-gen", "1", "--n-gpu-layers", "0"]
-    command += ["--repetitions", str(case.passes), "--threads", str(torch.get_num_threads())]
-    command += ["--output", "json", "--progress"]
-    machine.drop_cache([path])
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        log, read_before = "", 0
-        for line in process.stderr:
-            log += line
-            if "generation run 1/" in line:  # Loading and warm-up are over.
-                read_before = psutil.Process(process.pid).io_counters().read_bytes
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    machine.drop_cache([path])
-    if status:
-        raise RuntimeError(f"llama-bench failed: {log[-500:]}")
-    seconds = tuple(nanoseconds / 1e9 for nanoseconds in json.loads(output)[0]["samples_ns"])
-    return Sample(seconds, usage.ru_inblock * 512 - read_before, usage.ru_maxrss * 1024)
+@cache
+def library() -> ModuleType:
+    import llama_cpp
+
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+    llama_cpp.llama_backend_init()
+    return llama_cpp
 
 
-def llama_writer(path: Path, config: Any) -> Any:
-    """A GGUF writer that has the metadata of a llama with no tokenizer."""
-    import gguf
-
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    return writer
+def build() -> str:
+    """How the library was built. One that lacks this machine's vector instructions is refused."""
+    features = library().llama_print_system_info().decode().split("|")
+    features = [feature.removeprefix("CPU :").removesuffix("= 1 ").strip() for feature in features if feature.strip()]
+    widest = torch.backends.cpu.get_cpu_capability()
+    needed = widest if widest in ("AVX2", "AVX512") else "NEON"
+    if needed not in features:
+        sys.exit(
+            f"This llama.cpp was built without {needed}, so it would be far slower than its users' builds. Compile it "
+            "here: pip install --force-reinstall --no-cache-dir --no-deps --no-binary :all: llama-cpp-python"
+        )
+    return f"llama-cpp-python {library().__version__}, built with {', '.join(features)}"
 
 
-def _write_gguf(path: Path, model: Model) -> None:
-    import gguf
+def quantize(source: Path, target: Path) -> None:
+    """To Q4_K_M."""
+    settings = library().llama_model_quantize_default_params()
+    settings.ftype, settings.nthread = library().LLAMA_FTYPE_MOSTLY_Q4_K_M, torch.get_num_threads()
+    if library().llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
+        raise RuntimeError(f"llama.cpp could not quantize {source}.")
 
-    cls = model.import_class()
-    config = cls.config_class.from_pretrained(model.folder)
-    with torch.device("meta"):
-        tensors = cls(config).bfloat16().state_dict()
 
-    writer = llama_writer(path, config)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, tensor in tensors.items():
-        name = names.get_name(name, try_suffixes=[".weight"])
-        if tensor.ndim == 1:  # llama.cpp wants the gains of norms in fp32.
-            writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), 4 * tensor.numel())
-        else:
-            writer.add_tensor_info(
-                name, tensor.shape, np.dtype(np.uint16), tensor.nbytes, gguf.GGMLQuantizationType.BF16
-            )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    writer.close()
+def in_ram(model: Model) -> list[Contender]:
+    """With flash attention and without, since either may be the quicker."""
+    return [
+        _contender(NAME, model, "Its defaults, which repack the weights for this CPU."),
+        _contender(f"{NAME}-no-flash", model, "Without flash attention.", flash_attention=False),
+    ]
 
-    noise = Noise()
-    with path.open("ab") as file:
-        for tensor in tensors.values():
-            writer.write_padding(file, file.tell())
-            if tensor.ndim == 1:
-                file.write(np.ones(tensor.numel(), np.float32))
-            else:
-                noise.write(file, tensor.nbytes)
-    machine.drop_cache([path])
+
+def beyond_ram(model: Model) -> Contender:
+    note = "The file is mapped, and not repacked, which would copy it. It has all the free RAM."
+    return _contender(NAME, model, note, repack=False)
+
+
+def _contender(name: str, model: Model, note: str, **settings: bool) -> Contender:
+    return Contender(
+        name,
+        partial(_load, **settings),
+        imports=["llama_cpp"],
+        peer=True,
+        reads_ahead=True,
+        same_output=False,
+        note=f"{build()}. {note}" if installed() else "",
+        model=replace(model, library=__name__, class_name=LlamaCpp.__name__),
+    )
+
+
+def _load(workload: Workload, scratch: Path, **settings: bool) -> torch.nn.Module:
+    return LlamaCpp(workload.model.source, **settings)
+
+
+@dataclass
+class _Cache:
+    """The first `length` positions of a context's KV cache. Decoding after them removes any others."""
+
+    context: int
+    length: int = 0
+    layers: tuple[()] = ()
+
+    def crop(self, change: int) -> None:
+        self.length += change
+
+
+class LlamaCpp(torch.nn.Module):
+    def __init__(self, path: Path, repack: bool = True, flash_attention: bool = True) -> None:
+        super().__init__()
+        llama = library()
+        settings = llama.llama_model_default_params()
+        settings.n_gpu_layers, settings.use_extra_bufts = 0, repack
+        self._model = llama.llama_model_load_from_file(bytes(path), settings)
+        if not self._model:
+            raise RuntimeError(f"llama.cpp could not load {path}.")
+        self.config = SimpleNamespace(vocab_size=llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model)))
+        self._flash_attention = flash_attention
+        # By the shape of their prompt, so that cases can take turns, and a timed prompt does not pay for a new one.
+        self._contexts: dict[torch.Size, int] = {}
+
+    def forward(self, input_ids: torch.Tensor, past_key_values: _Cache | None = None, **_: object) -> dict[str, object]:
+        """Gives the logits of each row's last token."""
+        llama = library()
+        cache = past_key_values or _Cache(self._context(input_ids.shape))
+        memory = llama.llama_get_memory(cache.context)
+        llama.llama_memory_seq_rm(memory, -1, cache.length, -1)
+        rows, length = input_ids.shape
+        batch = llama.llama_batch_init(rows * length, 0, 1)
+        batch.n_tokens = rows * length
+        for index, token in enumerate(input_ids.flatten().tolist()):
+            row, column = divmod(index, length)
+            batch.token[index], batch.pos[index] = token, cache.length + column
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, row
+            batch.logits[index] = column == length - 1
+        status = llama.llama_decode(cache.context, batch)
+        llama.llama_batch_free(batch)
+        if status:
+            raise RuntimeError(f"llama_decode returned {status}.")
+        cache.length += length
+        logits = np.ctypeslib.as_array(llama.llama_get_logits(cache.context), (rows, 1, self.config.vocab_size))
+        return _Output(logits=torch.from_numpy(logits.copy()), past_key_values=cache)
+
+    def _context(self, shape: torch.Size) -> int:
+        if shape not in self._contexts:
+            llama, (rows, length) = library(), shape
+            settings = llama.llama_context_default_params()
+            settings.n_seq_max, settings.n_ctx = rows, rows * 256 * (length // 256 + 1)  # Its own rounding.
+            settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+            if not self._flash_attention:
+                settings.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+            if not (context := llama.llama_init_from_model(self._model, settings)):
+                raise RuntimeError("llama.cpp could not make a context.")
+            self._contexts[shape] = context
+        return self._contexts[shape]
+
+    def close(self) -> None:
+        while self._contexts:
+            library().llama_free(self._contexts.popitem()[1])
+        library().llama_model_free(self._model)
+
+
+class _Output(dict):
+    @property
+    def logits(self) -> torch.Tensor:
+        return self["logits"]

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 MIB = 2**20
@@ -45,6 +46,11 @@ def peak_ram() -> int:
         if line.startswith("VmHWM:"):
             return int(line.split()[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def nearly_all_free_ram() -> int:
+    """As a workload's `free`, this rehearses the holding of RAM and takes little."""
+    return psutil.virtual_memory().available - 128 * MIB
 
 
 def drop_cache(files: Iterable[Path]) -> None:

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import machine, models
+from benchmarks import machine, models, report
 from benchmarks.spec import GB
 from headrace.planning.plan import BlockSize, Need, Tier, WeightSize
 from headrace.planning.planner import Planner
@@ -74,13 +74,19 @@ def launch(count: int, small: bool, ram: str) -> list[dict]:
 
 def measure(small: bool, ram: str) -> None:
     (alone,), pair = launch(1, small, ram), launch(2, small, ram)
-    print("| Rank | Read a token | Of one alone | Time a token | Peak for weights | Written once |")
-    print("|---|---|---|---|---|---|")
-    for name, each in (("Alone", alone), ("First of two", pair[0]), ("Second of two", pair[1])):
-        read = f"{each['read'] / GB:.2f} GB | {each['read'] / max(alone['read'], 1):.1%}"
-        memory = f"{each['peak'] / GB:.2f} GB | {each['spilled'] / GB:.2f} GB"
-        print(f"| {name} | {read} | {each['seconds'] * 1000:.0f} ms | {memory} |")
-    met = max(each["read"] for each in pair) <= TARGET * alone["read"]
+    rows = [
+        {
+            "Rank": name,
+            "Read a token": f"{rank['read'] / GB:.2f} GB",
+            "Of one alone": f"{rank['read'] / max(alone['read'], 1):.1%}",
+            "Time a token": f"{rank['seconds'] * 1000:.0f} ms",
+            "Peak for weights": f"{rank['peak'] / GB:.2f} GB",
+            "Written once": f"{rank['spilled'] / GB:.2f} GB",
+        }
+        for name, rank in (("Alone", alone), ("First of two", pair[0]), ("Second of two", pair[1]))
+    ]
+    print(report.table(rows))
+    met = max(rank["read"] for rank in pair) <= TARGET * alone["read"]
     print(f"\nA rank reads at most {TARGET:.0%} of what one alone reads: {'met' if met else 'missed'}.")
     print(f"The tokens are {'the same' if alone['tokens'] == pair[0]['tokens'] else 'not all the same'}.\n")
 
@@ -96,15 +102,24 @@ def blocks_of_a_rank(count: int) -> list[BlockSize]:
 
 
 def predict() -> None:
-    print(f"Predicted, not measured, for {sum(each.nbytes for each in blocks_of_a_rank(1)) / GB:.0f} GB:\n")
-    print("| GPUs | `vram` each | `ram` each | A rank reads | A rank copies | Least time a pass |")
-    print("|---|---|---|---|---|---|")
+    print(f"Predicted, not measured, for {sum(block.nbytes for block in blocks_of_a_rank(1)) / GB:.0f} GB:\n")
+    rows = []
     for count, vram, ram in MACHINES:
         planner = Planner(blocks_of_a_rank(count), fixed={"": 2 * WIDTH * (2 * LAYERS + 1)})
         plan = planner.plan("cuda", {Tier.VRAM: int(vram * GB), Tier.RAM: int(ram * GB)})
         disk, bus = plan.disk_bytes_per_pass, plan.bus_bytes_per_pass
         seconds = max(disk / DISK_SPEED, bus / BUS_SPEED)
-        print(f"| {count} | {vram} GB | {ram} GB | {disk / GB:.1f} GB | {bus / GB:.1f} GB | {seconds:.2f} s |")
+        rows.append(
+            {
+                "GPUs": str(count),
+                "`vram` each": f"{vram} GB",
+                "`ram` each": f"{ram} GB",
+                "A rank reads": f"{disk / GB:.1f} GB",
+                "A rank copies": f"{bus / GB:.1f} GB",
+                "Least time a pass": f"{seconds:.2f} s",
+            }
+        )
+    print(report.table(rows))
 
 
 def main() -> None:

@@ -7,21 +7,21 @@ import psutil
 import torch
 
 from benchmarks.results import Outcome, Run
-from benchmarks.spec import GB, Contender, Program, Target
+from benchmarks.spec import GB, Contender, Target, Workload
 
 
 def render(run: Run) -> str:
     workload = run.workload
     gpu = f"{torch.cuda.get_device_name()}, " if workload.device == "cuda" else ""
     parts = [
-        f"## {_title(run)}",
+        f"## {title(run.workload)}",
         f"{gpu}{torch.get_num_threads()} threads, {_gb(psutil.virtual_memory().total)} of RAM, "
         f"torch {torch.__version__}. Rounds: {workload.rounds}.",
     ]
     for case in workload.cases:
         outcome = Outcome(run, case)
         if rows := [_row(outcome, each) for each in workload.contenders if each.name in outcome.samples]:
-            parts += [f"### {case.name}", table(rows), _limit(outcome), *_cache_warnings(outcome)]
+            parts += [f"### {case.name}", table(rows), *_limit(outcome), *_cache_warnings(outcome)]
             if case.targets:
                 parts.append(table([_verdict(outcome, target) for target in case.targets]))
     notes = [f"{each.name}: {each.note}" for each in workload.contenders if each.note and not each.missing()]
@@ -36,16 +36,17 @@ def figures(run: Run) -> Iterator[dict[str, object]]:
         with suppress(KeyError):
             limit = outcome.limit
         if seconds := {name: sample.time for name, sample in outcome.samples.items()}:
-            yield {"workload": _title(run), "case": case.name, "seconds": seconds, "limit": limit}
+            yield {"workload": title(run.workload), "case": case.name, "seconds": seconds, "limit": limit}
 
 
-def _title(run: Run) -> str:
-    budgets = {"VRAM": run.workload.vram, "RAM": run.workload.ram}
+def title(workload: Workload) -> str:
+    budgets = {"VRAM": workload.vram, "RAM": workload.ram}
     budget = " and ".join(f"{_gb(nbytes)} of {tier}" for tier, nbytes in budgets.items() if nbytes is not None)
-    return f"{run.workload.title}: {_gb(run.workload.model.nbytes)} in {budget}"
+    memory = f" with {_gb(workload.free)} free" if workload.free else budget and f" in {budget}"
+    return f"{workload.title}: {_gb(workload.model.nbytes)}{memory}"
 
 
-def _row(outcome: Outcome, contender: Contender | Program) -> dict[str, str]:
+def _row(outcome: Outcome, contender: Contender) -> dict[str, str]:
     name = contender.name
     sample = outcome.samples[name]
     row = {
@@ -59,16 +60,29 @@ def _row(outcome: Outcome, contender: Contender | Program) -> dict[str, str]:
     }
     if outcome.run.workload.device == "cuda":
         row["Peak VRAM"] = _gb(sample.peak_vram)
-    row["Identical"] = _or_dash(lambda: "yes" if outcome.identical(name) else "NO") if contender.same_output else "–"
+    if "plain" not in outcome.samples:
+        del row["Share of the limit"]
+    if not outcome.run.workload.exact:
+        row[f"Output's distance from {outcome.run.workload.reference}"] = _or_dash(
+            lambda: f"{outcome.distance(name):.1%}"
+        )
+    elif contender.same_output:
+        row["Identical"] = _or_dash(lambda: "yes" if outcome.identical(name) else "NO")
+    else:
+        row["Identical"] = "–"
     return row
 
 
-def _limit(outcome: Outcome) -> str:
-    terms = ["compute " + _or_dash(lambda: _ms(outcome.samples["plain"].time))]
+def _limit(outcome: Outcome) -> list[str]:
+    terms = []
     for link, seconds in outcome.transfer_seconds.items():
         rate, setting = outcome.run.bandwidth(link)
-        terms.append(f"{link} {_ms(seconds)} ({_gb(seconds * rate)} at {_gb(rate)}/s: {setting})")
-    return f"The limit is {_or_dash(lambda: _ms(outcome.limit))}, the largest of {' and '.join(terms)}."
+        least = f"needs {_ms(seconds)} for {_gb(seconds * rate)}" if seconds else "runs"
+        terms.append(f"{link} {least} at {_gb(rate)}/s ({setting})")
+    if "plain" not in outcome.samples:
+        return [f"The {term}." for term in terms]
+    terms.insert(0, f"compute takes {_ms(outcome.samples['plain'].time)}")
+    return [f"The limit is {_ms(outcome.limit)}: {', and the '.join(terms)}."]
 
 
 def _cache_warnings(outcome: Outcome) -> list[str]:

@@ -6,7 +6,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import median
 
+import numpy as np
+
 from benchmarks.spec import Case, Workload
+
+
+def distance(output: np.ndarray, reference: np.ndarray) -> float:
+    """The size of the difference, as a share of the reference's."""
+    return float(np.linalg.norm(output - reference) / np.linalg.norm(reference))
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,7 @@ class Sample:
     peak_ram: int = 0
     peak_vram: int = 0
     digests: frozenset[str] = frozenset()  # Each is "position:digest".
+    last_output: np.ndarray | None = None  # Where the workload is not exact.
 
     def __add__(self, other: Sample) -> Sample:
         return Sample(
@@ -26,6 +34,7 @@ class Sample:
             max(self.peak_ram, other.peak_ram),
             max(self.peak_vram, other.peak_vram),
             self.digests | other.digests,
+            other.last_output,
         )
 
     @property
@@ -79,6 +88,9 @@ class Outcome:
 
     def share_of_limit(self, name: str) -> float:
         return self.limit / self.samples[name].time
+
+    def distance(self, name: str) -> float:
+        return distance(self.samples[name].last_output, self.samples[self.run.workload.reference].last_output)
 
     def identical(self, name: str) -> bool:
         """Whether every timed pass gave the reference's output, bit for bit."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 
 if TYPE_CHECKING:
-    from benchmarks.results import Outcome, Sample
+    from benchmarks.results import Outcome
 
 MB = 10**6
 GB = 10**9
@@ -83,6 +83,7 @@ class Case:
     tokens: int = 1  # Where a step generates several tokens, times and bytes are divided by their number.
     # Above 0, the step takes a position and differs with it, and a cache has this many positions to settle on.
     settling: int = 0
+    long: bool = False  # So long that neither a warm-up nor a head start matters, so every pass is timed.
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Contender:
     load: Callable[[Workload, Path], torch.nn.Module]
     imports: Sequence[str] = ()
     peer: bool = False
-    reads_ahead: bool = False
+    reads_ahead: bool = False  # Or has a cache that learns. Its passes then follow each other without a pause.
     same_output: bool = True  # False where it computes something else on purpose.
     note: str = ""
     model: Model | None = None  # In place of the workload's.
@@ -103,34 +104,20 @@ class Contender:
 
 
 @dataclass(frozen=True)
-class Program:
-    """A peer outside Python. `run(case)` starts it, and returns its own timings."""
-
-    name: str
-    run: Callable[[Case], Sample]
-    absent: Sequence[str] = ()
-    note: str = ""
-    peer = True
-    reads_ahead = False
-    same_output = False
-
-    def missing(self) -> list[str]:
-        return list(self.absent)
-
-
-@dataclass(frozen=True)
 class Workload:
     """A model in a budget, the passes to time, and who runs them."""
 
     title: str
     model: Model
     cases: Sequence[Case]
-    contenders: Sequence[Contender | Program]
+    contenders: Sequence[Contender]
     ram: int | None = None  # None: as much as a contender likes, so the disk plays no part.
     vram: int | None = None  # None: on the CPU.
+    free: int | None = None  # In place of a budget: the rest of the machine's RAM is taken away.
     rounds: int = 3
     in_turn: bool = False  # One contender alive at a time, where they don't all fit.
     reference: str = "plain"  # Whose output the others must equal.
+    exact: bool = True  # False where they round in other ways: then their distance from it is reported.
 
     @property
     def device(self) -> str:
@@ -144,4 +131,6 @@ class Workload:
             links["bus"] = max(self.model.nbytes - self.vram, 0)
         if self.ram is not None:
             links["disk"] = max(self.model.nbytes - (self.vram or 0) - self.ram, 0)
+        if self.free is not None:
+            links["disk"] = max(self.model.nbytes - self.free, 0)
         return links

@@ -25,6 +25,14 @@ def within(margin: float, other: str) -> Target:
     return Target(f"within {margin:.0%} of {other}", partial(_within, margin, other))
 
 
+def other_within(factor: float, other: str) -> Target:
+    return Target(f"{other} in at most {factor:g}× the time", partial(_other_within, factor, other))
+
+
+def time_of(factor: float, case: str) -> Target:
+    return Target(f"at most {factor:g}× the time of {case.lower()}", partial(_time_of, factor, case))
+
+
 def serves_many(factor: float, count: int, single: str) -> Target:
     """A case with `count` prompts, against the case named `single`, which has one."""
     return Target(f"{factor:g}× the tokens/s of one at a time", partial(_serves_many, factor, count, single))
@@ -66,6 +74,16 @@ def _share_of_limit(goal: float, outcome: Outcome) -> tuple[str, bool]:
 def _within(margin: float, other: str, outcome: Outcome) -> tuple[str, bool]:
     excess = outcome.samples["headrace"].time / outcome.samples[other].time - 1
     return f"{excess:+.1%}", excess <= margin
+
+
+def _other_within(factor: float, other: str, outcome: Outcome) -> tuple[str, bool]:
+    ratio = outcome.samples[other].time / outcome.samples["headrace"].time
+    return f"{ratio:.2f}×", ratio <= factor
+
+
+def _time_of(factor: float, case: str, outcome: Outcome) -> tuple[str, bool]:
+    ratio = outcome.samples["headrace"].time / outcome.run.samples[case]["headrace"].time
+    return f"{ratio:.2f}×", ratio <= factor
 
 
 def _serves_many(factor: float, count: int, single: str, outcome: Outcome) -> tuple[str, bool]:

@@ -9,6 +9,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -24,7 +25,12 @@ class Worker:
     def __init__(self, workload: Workload, contender: Contender, directory: Path) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="offload-", dir=directory)
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._pid = self._pool.submit(os.getpid)
         self._loaded = self._pool.submit(_load, workload, contender, Path(self._scratch.name))
+
+    @property
+    def pid(self) -> int:
+        return self._pid.result()
 
     def wait(self) -> None:
         self._loaded.result()
@@ -42,6 +48,7 @@ class Worker:
 
 class _Loaded:
     def __init__(self, workload: Workload, contender: Contender, scratch: Path) -> None:
+        workload = replace(workload, model=contender.model or workload.model)
         self.workload, self.contender, self.scratch = workload, contender, scratch
         workload.model.import_class()
         for name in contender.imports:
@@ -57,7 +64,9 @@ class _Loaded:
         for case in self.workload.cases:
             self.steps[case.name] = case.prepare(self.model, self.workload.device)
             self.positions[case.name] = case.settling
-            # Only headrace has a cache that learns, so a slow peer is spared the settling.
+            if case.long:
+                continue
+            # A peer with no cache that learns is spared the settling.
             for position in range(0 if self.contender.reads_ahead else case.settling, case.settling + 1):
                 self.step(case, position)
         machine.clock(self.workload.device)
@@ -72,7 +81,8 @@ class _Loaded:
         if reads_ahead:
             # A pause is a free head start. This pass uses it up, and the timed ones follow without another.
             self.drop_cache()
-            self.step(case, untimed)
+            if not case.long:
+                self.step(case, untimed)
         seconds, outputs, nbytes = [], [], 0
         several_passes = case.tokens > 1 and not reads_ahead
         with self.model.register_forward_pre_hook(self.between_passes) if several_passes else nullcontext():
@@ -86,7 +96,8 @@ class _Loaded:
         peak_ram = machine.peak_ram() - self.imports_ram
         peak_vram = torch.cuda.max_memory_allocated() if device == "cuda" else 0
         digests = frozenset(f"{position}:{_digest(output)}" for position, output in outputs)
-        return Sample(tuple(seconds), nbytes, peak_ram, peak_vram, digests)
+        last_output = None if self.workload.exact else outputs[-1][1].cpu().float().numpy()
+        return Sample(tuple(seconds), nbytes, peak_ram, peak_vram, digests, last_output)
 
     def between_passes(self, *_: object) -> None:
         start = time.perf_counter()
@@ -94,7 +105,7 @@ class _Loaded:
         self.off_the_clock += time.perf_counter() - start
 
     def drop_cache(self) -> None:
-        if "disk" in self.workload.least_bytes:
+        if self.workload.ram is not None:
             machine.drop_cache([*self.workload.model.files, *filter(Path.is_file, self.scratch.rglob("*"))])
 
 

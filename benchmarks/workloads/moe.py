@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from benchmarks import models, steps, targets
+import torch
+
+from benchmarks import expert_cache, models, steps, targets
 from benchmarks.contenders import ACCELERATE, HEADRACE, PLAIN
-from benchmarks.spec import GB, MB, Case, Workload
+from benchmarks.spec import GB, MB, Case, Model, Workload
 
 QUESTION = "How does a water mill work?"
 ANSWER = (
@@ -17,17 +20,49 @@ ANSWER = (
 )
 
 
+SETTLING, PASSES, ROUNDS = 32, 12, 2
+
+
+def conversation() -> dict[str, Any]:
+    """The arguments with which `steps.decode_along` decodes Granite's answer."""
+    model = models.granite()
+    return {"text": models.chat_tokens(model, QUESTION, ANSWER), "context": len(models.chat_tokens(model, QUESTION))}
+
+
 def workloads(directory: Path, small: bool) -> Iterator[Workload]:
     model = models.random_qwen_moe(directory, 8, small) if small else models.granite()
-    step = steps.decode_along
-    if not small:
-        text = models.chat_tokens(model, QUESTION, ANSWER)
-        step = partial(step, text=text, context=len(models.chat_tokens(model, QUESTION)))
-    goals = [targets.faster_than(4, "accelerate"), targets.ram_over_budget(), targets.identical()]
+    along = {"text": list(range(128)), "context": 16} if small else conversation()
+    ram = 70 * MB if small else 1 * GB
+    sweeps = _least_read(model, ram, **along) / (model.nbytes - ram)
+    goals = [targets.faster_than(6, "accelerate"), targets.share_of_limit(0.8)]
+    goals += [targets.ram_over_budget(), targets.identical()]
     yield Workload(
         "A random mixture of experts" if small else "Granite 3.1 1B-A400M",
         model,
-        [Case("A decoded token", step, 12, goals, sweeps=0, settling=32)],
+        [Case("A decoded token", partial(steps.decode_along, **along), PASSES, goals, sweeps, settling=SETTLING)],
         [PLAIN, ACCELERATE, HEADRACE],
-        ram=70 * MB if small else 1 * GB,
+        ram=ram,
+        rounds=ROUNDS,
     )
+
+
+def _least_read(model: Model, ram: int, text: list[int], context: int) -> float:
+    """The bytes for each timed token that a cache of experts would read if it knew all the routing to come."""
+    plain = model.import_class().from_pretrained(model.folder)
+    layers = [module for name, module in plain.named_modules() if name.endswith(".experts")]
+    picked = []
+    for experts in layers:
+        experts.register_forward_pre_hook(lambda _, args: picked.append(args[1]))
+    timed = ROUNDS * (PASSES + 1)
+    with torch.no_grad():
+        plain(torch.tensor([text[: context + SETTLING + 1 + timed]]), logits_to_keep=1)
+    count, layer_bytes = len(layers[0].down_proj), sum(weight.nbytes for weight in layers[0].parameters())
+    expert_bytes, other_bytes = layer_bytes // count, model.nbytes - len(layers) * layer_bytes
+    uses = expert_cache.numbered(torch.stack(picked, 1)[context:].numpy(), count)
+    _, optimal = next(expert_cache.scores(uses, len(layers)))
+
+    def misses(calls: int) -> float:
+        hit_rate = expert_cache.replay(uses[:calls], optimal[:calls], (ram - other_bytes) // expert_bytes, True)
+        return (1 - hit_rate) * uses[:calls].size
+
+    return (misses(len(uses)) - misses((SETTLING + 1) * len(layers))) * expert_bytes / timed

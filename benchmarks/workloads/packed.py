@@ -1,128 +1,74 @@
-"""SmolLM2-1.7B as fp8 and as GGUF Q4_K_M in 0.6 GB on the CPU, against its bf16 form and llama.cpp."""
+"""SmolLM2-1.7B on the CPU: as Q4_K_M in RAM beside llama.cpp, and as Q4_K_M and fp8 in 0.6 GB beside its bf16 form."""
 
-import shutil
-import subprocess
-import sys
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 
-from benchmarks import llamacpp, models, steps, targets
-from benchmarks.contenders import HEADRACE, PLAIN
+from benchmarks import conversions, llamacpp, models, steps, targets
+from benchmarks.contenders import HEADRACE
 from benchmarks.results import Outcome
-from benchmarks.spec import MB, Case, Contender, Model, Program, Target, Workload
-
-
-@dataclass(frozen=True)
-class Gguf(Model):
-    @property
-    def files(self) -> list[Path]:
-        return [self.folder / "model.gguf"]
+from benchmarks.spec import MB, Case, Gguf, Target, Workload
 
 
 def workloads(directory: Path, small: bool) -> Iterator[Workload]:
-    wide = models.smollm(small)
-    for title, model in packed_forms(wide, directory, small).items():
-        goals = [targets.within(0, "bf16"), Target("held within 5% of the packed size", partial(_held, wide))]
-        goals.append(Target("read at most 5% more than the plan's packed bytes", partial(_moved, wide)))
-        contenders: list[Contender | Program] = [
-            replace(PLAIN, load=partial(_with_model, PLAIN, wide), same_output=False, note="bf16, all in memory."),
-            replace(HEADRACE, name="bf16", load=partial(_with_model, HEADRACE, wide), same_output=False),
-            replace(HEADRACE, load=partial(_load, wide), same_output=False),
+    bf16 = models.smollm(small)
+    q4_k_m, fp8 = conversions.smollm_q4_k_m(directory, small), conversions.smollm_fp8(directory, small)
+    yield _in_ram(q4_k_m)
+    for form, model, factor in [("Q4_K_M", q4_k_m, 4), ("fp8", fp8, 2)]:
+        goals = [
+            targets.faster_than(factor, "bf16"),
+            Target("held within 5% of the packed size", _held),
+            Target("read at most 5% more than the plan's packed bytes", _moved),
         ]
-        cases = [Case("A decoded token", steps.decode, 2, goals), Case("A 64-token prompt", steps.prompt, 2, goals)]
-        if isinstance(model, Gguf):
-            cases.pop()  # llama.cpp is only timed on decoding.
-            note = "the same file, mapped. It takes no budget, so it has all the free RAM."
-            absent = [] if shutil.which("llama-bench") else ["llama-bench on PATH"]
-            contenders.append(Program("llama.cpp", partial(llamacpp.run, model.files[0]), absent, note))
-        yield Workload(f"SmolLM2 as {title}", model, cases, contenders, ram=(90 if small else 600) * MB, rounds=2)
+        yield Workload(
+            f"SmolLM2 as {form}, streamed",
+            model,
+            [Case("A decoded token", partial(steps.decode, context=2), 4, goals)],
+            [replace(HEADRACE, name="bf16", model=bf16), HEADRACE],
+            ram=(90 if small else 600) * MB,
+            rounds=2,
+            reference="bf16",
+            exact=False,
+        )
 
 
-def packed_forms(wide: Model, directory: Path, small: bool) -> dict[str, Model]:
-    """Writes them if they are not there."""
-    stem = f"smollm-{'small' if small else 'full'}"
-    gguf = Gguf(directory / f"{stem}-q4", wide.library, wide.class_name)
-    fp8 = replace(wide, folder=directory / f"{stem}-fp8")
-    if not gguf.folder.exists() and shutil.which("llama-quantize"):
-        with models.creating(gguf.folder) as draft:
-            _write_q8(draft / "q8.gguf", wide)
-            command = ["llama-quantize", "--allow-requantize", draft / "q8.gguf", draft / "model.gguf", "Q4_K_M"]
-            subprocess.run(command, check=True, capture_output=True)
-            (draft / "q8.gguf").unlink()
-    if not fp8.folder.exists():
-        with models.creating(fp8.folder) as draft:
-            _write_fp8(draft, wide)
-    if not gguf.folder.exists():
-        print("GGUF is skipped, for lack of llama-quantize on PATH.", file=sys.stderr)
-    return {title: model for title, model in {"fp8": fp8, "Q4_K_M": gguf}.items() if model.folder.exists()}
+def _in_ram(model: Gguf) -> Workload:
+    contenders, goals = [*llamacpp.in_ram(model), HEADRACE], [targets.faster_than_peers(0.65)]
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        contenders.append(replace(HEADRACE, name="avx2", load=_load_for_avx2, note="headrace, with kernels for AVX2."))
+    token = Case("A decoded token", steps.decode, 8, [*goals, targets.other_within(1.5, "avx2")])
+    batches = [
+        Case(f"{rows} rows", partial(steps.decode, context=2, batch=rows), 2, [targets.time_of(factor, token.name)])
+        for rows, factor in [(8, 2), (32, 5)]
+    ]
+    prompt = partial(steps.prompt, tokens=256)
+    cases = [token, *batches, Case("A 256-token prompt", prompt, 1, [targets.faster_than_peers(1.2)], long=True)]
+    return Workload("SmolLM2 as Q4_K_M", model, cases, contenders, reference=llamacpp.NAME, exact=False)
 
 
-def load(model: Model, wide: Model, **options: object) -> torch.nn.Module:
+def _load_for_avx2(workload: Workload, scratch: Path) -> torch.nn.Module:
+    os.environ.update(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
+    return HEADRACE.load(workload, scratch)
+
+
+def _planned(outcome: Outcome) -> dict[str, int]:
     import headrace
 
-    return headrace.from_pretrained(model.files[0], config=wide.folder, device="cpu", dtype=torch.bfloat16, **options)
+    if "headrace" not in outcome.samples:
+        raise KeyError("headrace")
+    workload = outcome.run.workload
+    return headrace.plan(workload.model.source, device="cpu", ram=workload.ram).bytes_by_tier()
 
 
-def _load(wide: Model, workload: Workload, scratch: Path) -> torch.nn.Module:
-    return load(workload.model, wide, ram=workload.ram)
-
-
-def _with_model(contender: Contender, model: Model, workload: Workload, scratch: Path) -> torch.nn.Module:
-    return contender.load(replace(workload, model=model), scratch)
-
-
-def _planned(wide: Model, workload: Workload) -> tuple[int, int]:
-    """The bytes of weights in all tiers, and those on disk."""
-    import headrace
-
-    model = load(workload.model, wide, ram=workload.ram)
-    tiers = headrace.handle(model).plan.bytes_by_tier()
-    return sum(tiers.values()), tiers["disk"]
-
-
-def _held(wide: Model, outcome: Outcome) -> tuple[str, bool]:
-    excess = _planned(wide, outcome.run.workload)[0] / outcome.run.workload.model.nbytes - 1
+def _held(outcome: Outcome) -> tuple[str, bool]:
+    excess = sum(_planned(outcome).values()) / outcome.run.workload.model.nbytes - 1
     return f"{excess:+.1%}", excess <= 0.05
 
 
-def _moved(wide: Model, outcome: Outcome) -> tuple[str, bool]:
-    excess = outcome.samples["headrace"].read_per_pass / _planned(wide, outcome.run.workload)[1] - 1
+def _moved(outcome: Outcome) -> tuple[str, bool]:
+    excess = outcome.samples["headrace"].read_per_pass / _planned(outcome)["disk"] - 1
     return f"{excess:+.1%}", excess <= 0.05
-
-
-def _write_fp8(folder: Path, wide: Model) -> None:
-    state = load_file(wide.files[0])
-    for name in [name for name, value in state.items() if value.dim() == 2]:
-        values = state[name].float()
-        scale = state[f"{name}_scale"] = values.abs().amax(1, keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
-        state[name] = (values / scale).to(torch.float8_e4m3fn)
-    save_file(state, folder / "model.safetensors")
-
-
-def _write_q8(path: Path, wide: Model) -> None:
-    """Q8_0 is the way to `llama-quantize` that takes the least disk. The file has no tokenizer."""
-    import gguf
-
-    config = wide.import_class().config_class.from_pretrained(wide.folder)
-    writer = llamacpp.llama_writer(path, config)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    names, q8 = (
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers),
-        gguf.GGMLQuantizationType.Q8_0,
-    )
-    for name, value in load_file(wide.files[0]).items():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp interleaves the halves of each head.
-            value = value.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        values: np.ndarray = value.float().numpy()
-        data, kind = (gguf.quantize(values, q8), q8) if value.dim() == 2 else (values, None)
-        writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()

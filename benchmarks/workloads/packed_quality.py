@@ -1,17 +1,17 @@
 """What packing costs SmolLM2-1.7B in perplexity, and what it saves in bytes. Nothing is timed."""
 
 import math
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from benchmarks import models
+from benchmarks import conversions, models, report
 from benchmarks.spec import GB, Workload
-from benchmarks.workloads import packed
 
-WINDOW = 512
-DOCS = Path(__file__).parents[2] / "docs"
+WINDOW, WINDOWS = 512, 4
+TEXT = Path(__file__).parents[1] / "opticks.txt"  # Isaac Newton, Opticks (1730), Queries 1-16. In the public domain.
 
 
 def workloads(directory: Path, small: bool) -> Iterator[Workload]:
@@ -19,31 +19,33 @@ def workloads(directory: Path, small: bool) -> Iterator[Workload]:
 
     import headrace
 
-    wide = models.smollm(small)
-    tokenizer = AutoTokenizer.from_pretrained(f"HuggingFaceTB/SmolLM2-{'135M' if small else '1.7B'}-Instruct")
-    text = "\n".join(page.read_text() for page in sorted(DOCS.glob("*.md")))  # The model cannot have seen these.
-    ids = torch.tensor(tokenizer(text, verbose=False).input_ids)
-    windows = ids.unfold(0, WINDOW, WINDOW)[: 1 if small else 5]
-    forms = {"bf16": (wide, None), "storage_dtype e4m3": (wide, "e4m3"), "storage_dtype e5m2": (wide, "e5m2")}
-    forms |= {
-        name: (model, None) for name, model in packed.packed_forms(wide, directory, small).items() if name != "fp8"
-    }
+    bf16 = models.smollm(small)
+    ids = AutoTokenizer.from_pretrained(bf16.folder)(TEXT.read_text(encoding="utf-8")).input_ids
+    windows = torch.tensor(ids).unfold(0, WINDOW, WINDOW)[: 1 if small else WINDOWS]
+    forms = {"bf16": (bf16, None)}
+    forms |= {f"storage_dtype {storage}": (bf16, storage) for storage in ("e4m3", "e5m2", "int8", "int4")}
+    forms["Q4_K_M"] = (conversions.smollm_q4_k_m(directory, small), None)
 
-    print(f"## Perplexity of SmolLM2 on {windows.numel():,} tokens of docs/\n")
-    print("| Weights | Held | Weights in a budget | Perplexity | Change |\n|---|---|---|---|---|")
-    first = None
-    for name, (source, storage) in forms.items():
-        model = packed.load(source, wide, storage_dtype=storage)
+    held, perplexity = {}, {}
+    for name, (form, storage) in forms.items():
+        options = {"device": "cpu", "storage_dtype": storage}
+        held[name] = sum(headrace.plan(form.source, **options).bytes_by_tier().values())
+        # In fp32, so that only the weights differ, and not the rounding of activations.
+        model = headrace.from_pretrained(form.source, dtype=torch.float32, **options)
         with torch.no_grad():
             losses = [model(input_ids=window[None], labels=window[None]).loss.item() for window in windows]
-        held, perplexity = (
-            sum(headrace.handle(model).plan.bytes_by_tier().values()),
-            math.exp(sum(losses) / len(losses)),
-        )
-        first = first or (held, perplexity)
-        change = perplexity / first[1] - 1
-        print(
-            f"| {name} | {held / GB:.2f} GB | {first[0] / held:.2f}× | {perplexity:.3f} | {change:+.2%} |", flush=True
-        )
+        perplexity[name] = math.exp(sum(losses) / len(losses))
+        print(f"{name}: {perplexity[name]:.3f}", file=sys.stderr, flush=True)
         del model
+    rows = [
+        {
+            "Weights": name,
+            "Held": f"{held[name] / GB:.2f} GB",
+            "Weights in a budget": f"{held['bf16'] / held[name]:.2f}×",
+            "Perplexity": f"{perplexity[name]:.3f}",
+            "Change": f"{perplexity[name] / perplexity['bf16'] - 1:+.2%}",
+        }
+        for name in forms
+    ]
+    print(f"## Perplexity of SmolLM2 on {windows.numel():,} tokens of Newton's Opticks\n\n{report.table(rows)}\n")
     return iter(())
