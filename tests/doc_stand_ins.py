@@ -10,8 +10,8 @@ import transformers
 from cli.test_cli import PLAIN_TEMPLATE, letter_tokenizer, tiny_model
 from helpers import save
 from integrations.test_formats import WAN_NAMES
-from integrations.test_pipelines import tokenizer
 from quantization.test_packed import scaled_state, write_gguf
+from tiny_pipelines import tokenizer
 
 WIDTH = 128
 """Enough for a matrix in float32 to be streamed."""

@@ -1,6 +1,5 @@
 """SmolLM2-1.7B on the CPU: as Q4_K_M in RAM beside llama.cpp, and as Q4_K_M and fp8 in 0.6 GB beside its bf16 form."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -51,7 +50,11 @@ def _in_ram(model: Gguf) -> Workload:
 
 
 def _load_for_avx2(workload: Workload, scratch: Path) -> torch.nn.Module:
-    os.environ.update(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
+    """The kernels are compiled for whatever CPU llvmlite reports."""
+    import llvmlite.binding as llvm
+
+    llvm.get_host_cpu_name = lambda: "haswell"
+    llvm.get_host_cpu_features = lambda: llvm.FeatureMap(avx2=True, fma=True, f16c=True)
     return HEADRACE.load(workload, scratch)
 
 
