@@ -145,8 +145,8 @@ def test_fp8_folders(device, tmp_path, kind):
 
 
 def test_other_quantizations_are_refused_by_name(tmp_path):
-    quantized_folder(tmp_path, language_model("llama"), {"quant_method": "awq"})
-    with pytest.raises(CheckpointError, match="'awq'"):
+    quantized_folder(tmp_path, language_model("llama"), {"quant_method": "hqq"})
+    with pytest.raises(CheckpointError, match="'hqq'"):
         headrace.from_pretrained(tmp_path)
 
 
@@ -307,10 +307,10 @@ def test_a_packed_model_is_saved_wide(tmp_path):
     same(logits(type(model).from_pretrained(tmp_path / "saved"), "cpu"), logits(model, "cpu"))
 
 
-def test_integer_weights_with_scales_are_refused_whatever_the_config_says(tmp_path):
+def test_integer_weights_with_unknown_scales_are_refused_whatever_the_config_says(tmp_path):
     model = language_model("llama")
     model.save_pretrained(tmp_path)
-    more = {"lm_head.weight": torch.ones(256, 256, dtype=torch.int8), "lm_head.weight_scale": torch.ones(())}
+    more = {"lm_head.weight": torch.ones(256, 256, dtype=torch.int8), "lm_head.step": torch.ones(())}
     save(model.state_dict() | more, tmp_path / "model.safetensors")
     with pytest.raises(CheckpointError, match=r"lm_head\.weight"):
         headrace.from_pretrained(tmp_path)

@@ -10,12 +10,14 @@ import torch
 from headrace.formats.gguf import HALVES
 from headrace.formats.locate import read_entries
 from headrace.formats.pickled import Pickled
-from headrace.quantization.fp8 import is_fp8
 from headrace.quantization.ggml import FORMATS
 from headrace.quantization.packed import from_halves
 from headrace.quantization.scales import by_module, companions
+from headrace.quantization.schemes.comfy import markers_in_header
+from headrace.quantization.schemes.table import CODE_DTYPES
+from headrace.tensors.file import Entry
 from headrace.tensors.layout import CPU, Layout
-from headrace.tensors.lazy import Lazy, from_source
+from headrace.tensors.lazy import from_source, recipe_of
 from headrace.tensors.source import Source, Stored
 from headrace.tensors.spill import Spill
 from headrace.tensors.subclass import inner_names, rebuilt
@@ -35,13 +37,16 @@ class Checkpoint(Mapping[str, Any]):
         self.is_pickled = bool(files)
         self._metadata = {module: each for versions in files.values() for module, each in versions.items()}
         """The modules' versions, where `load_state_dict` looks for them."""
+        dtypes = {name: entry.dtype for name, entry in self._entries.items() if isinstance(entry, Entry)}
+        self._entries |= markers_in_header(self.metadata, dtypes)  # As keys, they go wherever the tensors go.
         self._mapped = mapped
         self._spill = Spill()
 
     def __getitem__(self, name: str) -> Any:
         value = self._value(name)
-        if isinstance(value, Lazy) and is_fp8(value.dtype) and isinstance(source := value._cell.source, Stored):
-            source.companions = companions(name, self._by_module, self._value)
+        recipe = recipe_of(value)
+        if recipe and value.dtype in CODE_DTYPES and isinstance(recipe.source, Stored):
+            recipe.source.companions = companions(name, self._by_module, self._value)
         return value
 
     @cached_property
@@ -50,6 +55,8 @@ class Checkpoint(Mapping[str, Any]):
 
     def _value(self, name: str) -> Any:
         entry = self._entries[name]
+        if isinstance(entry, bytes):
+            return torch.tensor(list(entry), dtype=torch.uint8, device=CPU)
         if isinstance(entry, Pickled):
             return tree_map_only(torch.Tensor, lambda tensor: self._unpickled(tensor, entry), entry.value)
         source: Source

@@ -8,37 +8,48 @@ import torch
 
 from headrace.errors import CheckpointError
 from headrace.formats.opened import Checkpoint
-from headrace.quantization.fp8 import is_fp8
-from headrace.quantization.scales import fold_scales, stated_blocks
+from headrace.quantization.scales import fold_scales, refuse_leftover_codes
+from headrace.quantization.schemes.config import READ, stated_beside, stated_in
 from headrace.tensors.lazy import is_packed
 
-_MAY_BE_FP8 = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
+
+def method_of(quantization: Any) -> str | None:
+    return stated_in(quantization).method
 
 
-def method_of(quantization: Mapping[str, Any] | None) -> str | None:
-    return str(quantization.get("quant_method") or quantization.get("quant_algo")) if quantization else None
+def take_from(config: Any) -> Any:
+    """Takes the `quantization_config` out of a transformers config, so that plain modules are built for the weights.
+
+    That of bitsandbytes stays, as its own modules compute.
+    """
+    holders = [
+        holder for holder in (config, config.get_text_config(decoder=True)) if "quantization_config" in vars(holder)
+    ]
+    found = next((holder.quantization_config for holder in holders if holder.quantization_config), None)
+    for holder in holders if method_of(found) != "bitsandbytes" else ():
+        vars(holder).pop("quantization_config", None)
+    return found
 
 
-def refuse_unless_fp8(
-    quantization: Mapping[str, Any] | None, name: str, state: Mapping[str, Any] | None = None
-) -> None:
-    """Ask before the download, and again with the tensors."""
-    if not quantization:
-        return
-    dtypes = {value.dtype for value in (state or {}).values()}
-    only_fp8 = any(map(is_fp8, dtypes)) and not dtypes & {torch.int8, torch.uint8, torch.int32}
-    if method_of(quantization) not in _MAY_BE_FP8 or quantization.get("transform_config") or (state and not only_fp8):
+def refuse_unread(quantization: Any, name: str) -> None:
+    """Needs only the config, so ask before the download."""
+    if unread := stated_in(quantization).unread:
         raise CheckpointError(
-            f"{name} is quantized with {method_of(quantization)!r}, which from_pretrained does not read. Use a 16-bit, "
-            "fp8 or GGUF checkpoint, or load it with its own library and call headrace.offload(model)."
+            f"{name} is quantized with {unread}, which from_pretrained does not read. Use a {READ} checkpoint, "
+            "or load it with its own library and call headrace.offload(model)."
         )
 
 
-def widened_state(checkpoint: Checkpoint, quantization: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The checkpoint's tensors, with fp8 as packed weights."""
-    state = dict(checkpoint)
-    refuse_unless_fp8(quantization, checkpoint.path, state)
-    return fold_scales(state, dict, checkpoint.path, stated_blocks(quantization))
+refuse_unless_fp8 = refuse_unread
+
+
+def widened_state(checkpoint: Checkpoint, quantization: Any) -> dict[str, Any]:
+    """The checkpoint's tensors, with codes and their scales as packed weights."""
+    refuse_unread(quantization, checkpoint.path)
+    stated = stated_in(quantization) if quantization else stated_beside(checkpoint.path)
+    state = fold_scales(dict(checkpoint), dict, checkpoint.path, stated)
+    refuse_leftover_codes(state, checkpoint.path)
+    return state
 
 
 def main_dtype(state: Mapping[str, torch.Tensor]) -> torch.dtype:

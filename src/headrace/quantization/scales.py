@@ -1,85 +1,131 @@
-"""Turns the fp8 tensors of a state dict, with the scales that lie beside them, into packed weights."""
+"""Turns the codes in a state dict, with the scales that lie beside them, into packed weights.
 
-import json
-import math
+`schemes/table.py` lists the schemes. This file finds them, and refuses what none of them explains.
+"""
+
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 from headrace.errors import CheckpointError
-from headrace.quantization import fp8
-from headrace.tensors.assemble import copy_as
-from headrace.tensors.layout import CPU, Layout
-from headrace.tensors.lazy import Lazy, from_source, is_packed, recipe_of
-from headrace.tensors.source import Source
+from headrace.quantization.schemes.comfy import MARKER, PLAIN_FP8, Marker, read_marker
+from headrace.quantization.schemes.config import READ, Stated, stated_in
+from headrace.quantization.schemes.found import Found
+from headrace.quantization.schemes.table import CODE_DTYPES, FP8, PLAIN, SCHEMES, UNREAD, WIDE, Scheme
+from headrace.tensors.lazy import is_packed, recipe_of
 from headrace.tensors.spill import Spill
 from headrace.tensors.subclass import inner_names
 
-_UNUSED = re.compile(r"(input|output|activation|[qkv]|kv|prob)_scale(_ub)?|scale_input")
-"""These say how to narrow activations and the cache, which stay wide here."""
+_UNUSED = re.compile(r"(input|output|activation|[qkv]|kv|prob)_(global_)?(scale(_ub)?|zero_point)|scale_input")
+"""These say how to quantize activations and the cache, which are not quantized here."""
 _ORDINARY = re.compile(r"(.*_)?bias|running_(mean|var)|num_batches_tracked|_extra_state")
 """These belong to the model, whatever it calls their module."""
-_COMFY = "comfy_quant"
-_USUAL_BLOCK = 128
-_OTHER_FORMATS = {
-    "qweight": "GPTQ, AWQ or SVDQuant",
-    "weight_packed": "compressed-tensors",
-    "weight_scale_2": "NVFP4",
-    "absmax": "bitsandbytes",
-    "SCB": "bitsandbytes",
-    **dict.fromkeys(("weight_scale", "weight_scale_inv", "scale_weight"), "scaled"),
-}
 
-Blocks = Sequence[Sequence[int]]
-"""The rows and columns that a config says may share a scale."""
+Blocks = Stated
+stated_blocks = stated_in
+
+
+class _Match(NamedTuple):
+    scheme: Scheme
+    weight: str
+    """The key that the model has for it."""
+    keys: dict[str, str]
+    """Those of the checkpoint, by role."""
+    marker: Marker
 
 
 def fold_scales(
-    state: Mapping[str, Any], expected: Callable[[], Mapping[str, Any]], where: str, blocks: Blocks = ()
+    state: Mapping[str, Any], expected: Callable[[], Mapping[str, Any]], where: str, stated: Stated | None = None
 ) -> dict[str, Any]:
-    """Every extra key beside an fp8 weight is used, known to be harmless, or refused.
+    """Every extra key beside a quantized weight is used, known to be harmless, or refused.
 
-    `expected` gives the model's own state: a module that holds fp8 or scales itself gets them as they are.
+    `expected` gives the model's own state: a module that holds codes or scales itself gets them as they are.
     """
-    floats = [key for key, value in state.items() if _is_float(value)]
-    coded = {key for key in floats if fp8.is_fp8(state[key].dtype) or _scales_in_file(state[key])}
+    plain = {key: value for key, value in state.items() if _is_plain(value)}
+    coded = {key for key, value in plain.items() if value.dtype in CODE_DTYPES or _companions_in_file(value)}
     if not coded:
         return dict(state)
-    own, spill = expected(), Spill()
-    state = {key: value for key, value in state.items() if key in own or key.rpartition(".")[2] != "scaled_fp8"}
-    extra = by_module(state.keys() - own.keys())
-    stored = dict(state)
-    scales_of = {key: [each for each in _scale_names(key, key in coded, own) if each in state] for key in floats}
-    taken = {each for scales in scales_of.values() for each in scales}
-    for key, scales in scales_of.items():
-        as_is = (key in own and not _is_wide(own[key])) or any(each in own for each in scales)
-        if as_is or key in taken or key not in state or not (scales or key in coded):
-            continue
-        try:
-            if len(scales) > 1:
-                raise ValueError(f"has two scales, {scales[0]!r} and {scales[1]!r}")
-            for other in _beside(key, extra, stored.get):
-                if other in state and other not in taken:
-                    _drop_or_refuse(state, other)
-            lost = [name for name in _scales_in_file(state[key]) if _module_of(key) + name not in own]
-            if lost and not scales:
-                raise CheckpointError(f"{where}: {key!r} has {lost[0]!r} beside it in its file. Pass that key too.")
-            state[key] = _packed(state[key], state.pop(scales[0]) if scales else None, blocks, spill)
-        except ValueError as error:
-            raise CheckpointError(f"{where}: {key!r} {error}. This kind of fp8 is not read.") from error
-    return state
+    own, spill, stated = expected(), Spill(), stated or Stated()
+    folded = {key: value for key, value in state.items() if key in own or _name_of(key) != "scaled_fp8"}
+    extra = by_module(folded.keys() - own.keys())
+    has_fp8 = any(plain[key].dtype in FP8 + WIDE for key in coded)
+    key = ""
+    try:
+        matches = {}
+        for key in plain:
+            if key in folded and (key in coded or has_fp8) and (match := _match(key, plain, own, key in coded)):
+                matches[key] = match
+        taken = {other for key, match in matches.items() for other in match.keys.values() if other != key}
+        for key, match in matches.items():
+            if key in taken:
+                continue
+            _check_complete(match, state, own, where)
+            if stated.unread and (stated.is_known or match.scheme is not PLAIN):
+                raise ValueError(f"is quantized with {stated.unread}")
+            if match.weight != key and match.weight in folded:
+                raise ValueError(f"comes with {match.weight!r}, and only one of them can be the weight")
+            for other in _beside(key, extra, state.get):
+                if other in folded and other not in taken:
+                    _drop_or_refuse(folded, other)
+            tensors = {role: folded.pop(part) for role, part in match.keys.items()}
+            found = Found(match.scheme.name, tensors, stated, spill, match.marker.rotation)
+            folded[match.weight] = _packed(match.scheme, found)
+        for key in folded if any("qweight" in key for key in matches) else ():
+            if _name_of(key) == "scales" and key not in own:
+                raise ValueError("is AWQ's scale for an activation function, which needs its own module")
+    except ValueError as error:
+        raise CheckpointError(f"{where}: {key!r} {error}. That is not read: use a {READ} checkpoint.") from error
+    return folded
 
 
-def stated_blocks(quantization: Mapping[str, Any] | None) -> Blocks:
-    """From a `quantization_config`."""
-    quantization = quantization or {}
-    groups = [group.get("weights") or {} for group in (quantization.get("config_groups") or {}).values()]
-    blocks = [quantization.get("weight_block_size"), *(group.get("block_structure") for group in groups)]
-    blocks += [(1, group["group_size"]) for group in groups if (group.get("group_size") or 0) > 0]
-    return [list(map(int, block.split("x"))) if isinstance(block, str) else block for block in blocks if block]
+def _match(key: str, state: Mapping[str, Any], own: Mapping[str, Any], coded: bool) -> _Match | None:
+    """The scheme whose codes `key` holds. None if there is none, or if the model wants the tensors as they are."""
+    module, fitting = _module_of(key), []
+    # A `scale` may also be an ordinary parameter.
+    passed_over = [f"{module}scale"] if not coded or f"{module}scale" in own else []
+    for scheme in SCHEMES:
+        if state[key].dtype in scheme.parts["codes"].dtypes and (weight := scheme.weight_of(key)):
+            names = [name for part in scheme.parts.values() for name in part.keys(weight)]
+            names += [_module_of(weight) + scheme.library_key] if scheme.library_key else []
+            if any(name in own and name != weight and name not in passed_over for name in names):
+                continue
+            if (keys := scheme.keys_in(state, weight, passed_over)) and (coded or len(keys) > 1):
+                fitting.append((scheme, weight, keys))
+    fitting = [fit for fit in fitting if fit[1] not in own or getattr(own[fit[1]], "dtype", None) in WIDE]
+    if not fitting:
+        return None
+    is_marked = key == f"{module}weight" and module + MARKER in state
+    marker = read_marker(state[module + MARKER]) if is_marked else Marker()
+    matches = [_Match(*fit, marker) for fit in fitting if marker.format in fit[0].comfy]
+    if not matches:
+        raise ValueError(f"is in ComfyUI's format {marker.format!r}, with tensors that are not known for it")
+    return max(matches, key=lambda match: len(match.keys))
+
+
+def _check_complete(match: _Match, state: Mapping[str, Any], own: Mapping[str, Any], where: str) -> None:
+    """A dict that was made from an opened checkpoint may have left out what gives the codes their meaning."""
+    key, module = match.keys["codes"], _module_of(match.weight)
+    lost = [name for name in _companions_in_file(state[key]) if module + name not in state and module + name not in own]
+    if match.scheme is PLAIN and "scales" in match.keys:  # Then its scale has only been renamed.
+        lost = [name for name in lost if name not in map(_name_of, PLAIN.parts["scales"].keys(match.weight))]
+    if lost:
+        raise CheckpointError(f"{where}: {key!r} has {lost[0]!r} beside it in its file. Pass that key too.")
+
+
+def _packed(scheme: Scheme, found: Found) -> torch.Tensor:
+    codes, scales = found.tensors["codes"], found.tensors.get("scales")
+    if found.rotation and (codes.dtype != torch.int8 or scheme.layout is not PLAIN.layout):
+        raise ValueError(f"is rotated {scheme.name}")
+    if codes.dim() != 3 or scales is None or scales.dim() < 2 or not scales.numel() > len(scales) == len(codes):
+        return scheme.layout(found)
+    if any(tensor.shape[:1] != codes.shape[:1] for tensor in found.tensors.values()):
+        raise ValueError("is a stack of experts, but not all its parts are")
+    experts = [{role: tensor[at] for role, tensor in found.tensors.items()} for at in range(len(codes))]
+    return torch.stack([scheme.layout(replace(found, tensors=tensors)) for tensors in experts])
 
 
 def by_module(keys: Iterable[str]) -> dict[str, list[str]]:
@@ -90,111 +136,86 @@ def by_module(keys: Iterable[str]) -> dict[str, list[str]]:
 
 
 def companions(key: str, keys: Mapping[str, Sequence[str]], get: Callable[[str], Any]) -> list[str]:
-    """What an fp8 tensor may need to mean anything, by the names within its module. `keys` is from `by_module`."""
-    names = [other.removeprefix(_module_of(key)) for other in _beside(key, keys, get)]
-    return [name for name in names if not (_UNUSED.fullmatch(name) or _ORDINARY.fullmatch(name) or name == _COMFY)]
+    """What codes may need to mean anything, by the names within their module. `keys` is from `by_module`."""
+    module = _module_of(_weight_of(key))
+    names = [other.removeprefix(module) for other in _beside(key, keys, get)]
+    names = [name for name in names if not (_UNUSED.fullmatch(name) or _ORDINARY.fullmatch(name))]
+    if MARKER in names and get(key).dtype in FP8 and _says_plain_fp8(get(module + MARKER)):
+        names.remove(MARKER)
+    return names
+
+
+def _says_plain_fp8(marker: torch.Tensor) -> bool:
+    try:
+        return read_marker(marker) in map(Marker, PLAIN_FP8)
+    except ValueError:
+        return False
+
+
+def refuse_other_formats(keys: Iterable[str], where: str) -> None:
+    """For keys that the model has no place for."""
+    by_name = {_name_of(key): key for key in keys}
+    for name, kind in UNREAD.items():
+        if name in by_name:
+            raise CheckpointError(
+                f"{where}: {by_name[name]!r} belongs to a kind of {kind} weight that is not read into this model. "
+                f"Use a {READ} checkpoint."
+            )
+
+
+def refuse_leftover_codes(state: Mapping[str, Any], where: str) -> None:
+    """For a folded state that goes to a model whose weights are all floating point. A loader would cast them."""
+    for key, value in state.items():
+        if not _is_plain(value) or value.dim() < 2 or value.dtype in WIDE or _name_of(_weight_of(key)) != "weight":
+            continue
+        module = _module_of(_weight_of(key))
+        if module + MARKER in state:
+            try:
+                kind = f"is in ComfyUI's format {read_marker(state[module + MARKER]).format!r}"
+            except ValueError as error:
+                kind = str(error)
+        else:
+            refuse_other_formats([other for other in state if other.startswith(module)], where)
+            kind = f"is stored as {value.dtype}, in a quantization that is not known"
+        raise CheckpointError(f"{where}: {key!r} {kind}. That is not read: use a {READ} checkpoint.")
 
 
 def _module_of(key: str) -> str:
     return key[: key.rfind(".") + 1]
 
 
+def _name_of(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def _weight_of(key: str) -> str:
+    """The key of the weight that codes of this name stand for."""
+    return next((weight for scheme in SCHEMES if (weight := scheme.weight_of(key)) not in (None, key)), None) or key
+
+
 def _beside(key: str, keys: Mapping[str, Sequence[str]], get: Callable[[str], Any]) -> list[str]:
     """A `weight` has its module to itself. Any other tensor has the keys that extend its name, but for its like."""
-    module = _module_of(key)
-    near = [other for other in keys.get(module, ()) if other != key]
-    if key != f"{module}weight":
-        near = [other for other in near if other.startswith(f"{key}_")]
+    weight = _weight_of(key)
+    near = keys.get(_module_of(weight), ())
+    if _name_of(weight) != "weight":
+        near = [other for other in near if other.startswith(f"{weight}_")]
         near = [other for other in near if getattr(get(other), "dtype", None) != get(key).dtype]
-    return [*near, *keys.get(f"{key}.", ())]
+    return [other for other in (*near, *keys.get(f"{weight}.", ())) if other != key]
 
 
-def _scales_in_file(value: torch.Tensor) -> list[str]:
+def _companions_in_file(value: torch.Tensor) -> list[str]:
     """Also of a view or a cast of the codes."""
-    source = value._cell.source if isinstance(value, Lazy) and not is_packed(value) else None
-    return [name for leaf in source.leaves() for name in leaf.companions] if source else []
+    recipe = None if is_packed(value) else recipe_of(value)
+    return [name for leaf in recipe.source.leaves() for name in leaf.companions] if recipe else []
 
 
-def _scale_names(key: str, coded: bool, own: Mapping[str, Any]) -> list[str]:
-    names, module = [f"{key}_scale", f"{key}_scale_inv"], _module_of(key)
-    if key == f"{module}weight":
-        names.append(f"{module}scale_weight")
-        if coded and f"{module}scale" not in own:
-            names.append(f"{module}scale")
-    return names
-
-
-def refuse_other_formats(keys: Sequence[str], where: str) -> None:
-    """For keys that the model has no place for."""
-    for key in keys:
-        if kind := _OTHER_FORMATS.get(key.rpartition(".")[2]):
-            raise CheckpointError(
-                f"{where}: {key!r} belongs to a {kind} format that is not read into this model. "
-                "Use a 16-bit, fp8 or GGUF checkpoint."
-            )
-
-
-def _is_float(value: Any) -> bool:
-    if not isinstance(value, torch.Tensor) or inner_names(value):
-        return False
-    return (_is_wide(value) or fp8.is_fp8(value.dtype)) and value.numel() > 0
-
-
-def _is_wide(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.dtype.itemsize > 1
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not inner_names(value) and value.numel() > 0
 
 
 def _drop_or_refuse(state: dict[str, Any], key: str) -> None:
-    name = key.rpartition(".")[2]
-    if name == _COMFY:
-        if (kind := json.loads(bytes(state.pop(key).tolist())).get("format")) not in ("float8_e4m3fn", "float8_e5m2"):
-            raise ValueError(f"is in ComfyUI's format {kind!r}")
-    elif _UNUSED.fullmatch(name):
+    name = _name_of(key)
+    if name == MARKER or _UNUSED.fullmatch(name):
         del state[key]
     elif not _ORDINARY.fullmatch(name):
         raise ValueError(f"comes with {key!r}, whose meaning is not known")
-
-
-def _packed(weight: torch.Tensor, scale: torch.Tensor | None, blocks: Blocks, spill: Spill) -> Any:
-    shape = tuple(weight.shape)
-    columns, sizes = (shape or (1,))[-1], (1, 1)
-    if scale is None:
-        pass
-    elif not _is_float(scale) or (scale.dtype.itemsize == 1 and scale.shape[0] == shape[0] < scale.numel()):
-        raise ValueError(f"has scales of {scale.dtype}, as the MX formats do")
-    elif scale.numel() == 1:
-        sizes = (weight.numel() // columns, columns)
-    elif shape and scale.numel() == scale.shape[0] == shape[0]:
-        columns = math.prod(shape[1:])
-        sizes = (1, columns)
-    elif len(shape) == 3 and scale.shape[0] == shape[0]:  # Experts.
-        return torch.stack([_packed(weight[at], scale[at], blocks, spill) for at in range(shape[0])])
-    elif len(shape) == scale.dim() == 2:
-        rows, span = (_block(shape[dim], scale.shape[dim], {block[dim] for block in blocks}) for dim in (0, 1))
-        sizes = (rows, span)
-    else:
-        raise ValueError(f"of shape {shape} has scales of shape {tuple(scale.shape)}")
-    scales = None if scale is None else (_source_of(scale, spill), scale.dtype)
-    source = fp8.scaled(_source_of(weight, spill), weight.dtype, columns, scales, sizes)
-    return from_source(source, Layout.row_major(torch.float32, shape), CPU, spill)
-
-
-def _block(size: int, count: int, stated: set[int]) -> int:
-    """How many rows or columns share a scale. The last block may be short, so their count does not always tell."""
-    if count in (1, size):
-        return size // count
-    likely = stated or {*(2**power for power in range(16)), size // count * (size % count == 0)}
-    fitting = sorted(block for block in likely if block > 0 and -(-size // block) == count)
-    if not stated and _USUAL_BLOCK in fitting:
-        return _USUAL_BLOCK
-    if len(fitting) == 1:
-        return fitting[0]
-    doubt = f", for blocks of {' or '.join(map(str, fitting))}, and no config says which" if fitting else ""
-    raise ValueError(f"has {count} scales along a side of {size}{doubt}")
-
-
-def _source_of(tensor: torch.Tensor, spill: Spill) -> Source:
-    """Its bytes in row-major order. What is only in memory goes to a file."""
-    if isinstance(tensor, Lazy) and (recipe := recipe_of(tensor)):
-        return copy_as(recipe, Layout.row_major(tensor.dtype, tensor.shape))
-    return spill.write([tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)])

@@ -1,0 +1,1 @@
+"""How other programs spread a quantized weight over several tensors of a checkpoint."""
