@@ -3,6 +3,7 @@
 import math
 import re
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ HALVES = {"F16": "float16", "BF16": "bfloat16"}
 _PLAIN = {"F32": "float32", "F64": "float64", "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64"}
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_PART_NAME = re.compile(r"-\d{5}-of-(\d{5})(?=\.[^.]*$)")
+_PART_NAME = re.compile(r"-\d{5}-of-(\d{5})(?=\.[^./]*$)")
 
 
 class _Cursor:
@@ -38,7 +39,8 @@ class _Cursor:
                 raise self.fault(f"claims more than {MAX_HEADER_BYTES:,} bytes")
             if self.at > self.file.size:
                 raise self.fault("is cut off", UNFINISHED)
-            self._data += self.file.read(have, min(self.at + (1 << 18), self.file.size) - have)
+            ahead = max(have, 1 << 18)  # Doubling keeps the requests few where the file is on a server.
+            self._data += self.file.read(have, min(self.at + ahead, self.file.size) - have)
         return self._data[start : self.at]
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
@@ -51,6 +53,21 @@ class _Cursor:
     def text(self) -> str:
         return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
 
+    def texts(self, count: int) -> list[str]:
+        """A vocabulary has half a million, so those that have been read already are cut out without more calls."""
+        found, data, at = [], self._data, self.at
+        for _ in range(count):
+            end = at + 8 + int.from_bytes(data[at : at + 8], "little")
+            if end <= len(data):
+                found.append(data[at + 8 : end].decode(errors="replace"))
+            else:
+                self.at = at
+                found.append(self.text())
+                end = self.at
+            at = end
+        self.at = at
+        return found
+
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind in _NUMBERS:
             return self.number(_NUMBERS[kind])
@@ -61,24 +78,33 @@ class _Cursor:
         kind, count = self.number("I"), self.number("Q")
         if kind in _NUMBERS:
             return list(self.numbers(_NUMBERS[kind], count))
-        return [self.value(kind, depth + 1) for _ in range(count)]
+        return self.texts(count) if kind == _STRING else [self.value(kind, depth + 1) for _ in range(count)]
 
 
 def read_header(file: File) -> tuple[dict[str, Entry], dict[str, Any]]:
     """The tensors and metadata of a file and of its other parts. Packed entries have GGUF's name for their dtype."""
-    entries, metadata = _read_part(file)
-    count, path = metadata.get("split.count"), Path(file.name)
+    own = read_part(file)
+    count, path = own[1].get("split.count"), Path(file.name)
     if not isinstance(count, int) or count < 2:
-        return entries, metadata
+        return own
     if not _PART_NAME.search(path.name):
         raise CheckpointError(f"{path}: this is one of {count} parts. Give them their names back: *-00001-of-*.gguf.")
-    for number in range(count, 0, -1):  # The first part has the model's metadata.
-        more, metadata = _read_part(File(path.with_name(_PART_NAME.sub(rf"-{number:05}-of-\1", path.name))))
-        entries.update(more)
-    return entries, metadata
+    return merged([own if name == path.name else read_part(File(path.with_name(name))) for name in parts_of(path.name)])
 
 
-def _read_part(file: File) -> tuple[dict[str, Entry], dict[str, Any]]:
+def parts_of(name: str) -> list[str]:
+    """The names of all the parts that a file of this name is one of."""
+    found = _PART_NAME.search(name)
+    numbers = range(1, int(found[1]) + 1) if found else ()
+    return [_PART_NAME.sub(rf"-{number:05}-of-\1", name) for number in numbers] or [name]
+
+
+def merged(parts: Sequence[tuple[dict[str, Entry], dict[str, Any]]]) -> tuple[dict[str, Entry], dict[str, Any]]:
+    """The first part has the model's metadata."""
+    return {name: entry for entries, _ in parts for name, entry in entries.items()}, parts[0][1]
+
+
+def read_part(file: File) -> tuple[dict[str, Entry], dict[str, Any]]:
     cursor = _Cursor(file)
     cursor.take(len(MAGIC))
     if (version := cursor.number("I")) not in (2, 3):

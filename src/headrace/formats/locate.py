@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from pathlib import Path, PureWindowsPath
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from headrace.errors import CheckpointError
@@ -13,9 +14,11 @@ from headrace.tensors.file import File
 
 _INDEX_NAME = re.compile(r"\.(safetensors|bin)(\.[^.]+)?\.index(\.[^.]+)?\.json$", re.IGNORECASE)
 _SHARD_NAME = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)\.")  # One of two or more.
-_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
+_GGUF_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+_NO_GGUF_MODEL = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$|mmproj|^mtp-|^imatrix|\.imatrix|^\.", re.IGNORECASE)
+"""Later parts, and what lies beside a model: its vision tower, its prediction head and the quantizer's statistics."""
 _NOT_IN_FILE_NAMES = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-_OTHER_FORMATS = (".bin", ".ckpt", ".gguf", ".pt", ".pth")
+_OTHER_FORMATS = (".bin", ".ckpt", ".pt", ".pth")
 
 Header = tuple[dict[str, Any], dict[str, Any]]
 """Each tensor's `Entry`, or its `Pickled` in a file of torch.save, and the metadata."""
@@ -35,6 +38,33 @@ def weight_file_names(variant: str | None = None) -> list[str]:
 def shard_names(index_path: str | os.PathLike[str]) -> list[str]:
     """The files that an index refers to, relative to its folder and known to be inside it."""
     return sorted(set(_read_index(_expand(index_path)).values()))
+
+
+def gguf_models(names: Iterable[str]) -> list[str]:
+    """Of the files of a folder or a repository, one for each model in GGUF."""
+    return sorted(
+        name for name in names if _GGUF_ENDING.search(name) and not _NO_GGUF_MODEL.search(PurePosixPath(name).name)
+    )
+
+
+def choose_gguf(models: list[str], tag: str, where: str) -> str:
+    """The one model whose name has the tag, such as Q4_K_M, as a whole word."""
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", re.IGNORECASE)
+    fitting = [name for name in models if not tag or word.search(name)]
+    # Beside Q4_K_M there may be UD-Q4_K_M, Unsloth's variant of it, which has that as its own tag.
+    fitting = [name for name in fitting if not tag or f"ud-{tag}".lower() not in name.lower()] or fitting
+    if len(fitting) == 1:
+        return fitting[0]
+    if not models:
+        raise CheckpointError(f"{where} has no GGUF model, so the tag {quote(tag)} names nothing. Leave it out.")
+    stems = [_GGUF_ENDING.sub("", PurePosixPath(name).name) for name in fitting or models]
+    shared = len(re.sub(r"[^-.]*$", "", os.path.commonprefix(stems)))  # noqa: RUF071
+    tags = [stem[shared:] for stem in stems] if len(set(stems)) == len(stems) else fitting or models
+    cause = "several GGUF models" if fitting else "no GGUF model"
+    raise CheckpointError(
+        f"{where} has {cause}{f' with the tag {quote(tag)}' if tag else ''}. "
+        f"Name one as in {quote(f'{where}:{tags[0]}')}. The tags are {', '.join(map(quote, tags))}."
+    )
 
 
 def read_entries(path: str | os.PathLike[str], variant: str | None = None, whole: bool = False) -> Header:
@@ -74,7 +104,7 @@ def _choose(folder: Path, variant: str | None) -> str:
 
     indexes = [name for name in names if _INDEX_NAME.search(name)]
     files = [name for name in names if name.lower().endswith(".safetensors")]
-    files = files or [name for name in names if name.lower().endswith(_OTHER_FORMATS) and not _LATER_PART.search(name)]
+    files = files or [name for name in names if name.lower().endswith(_OTHER_FORMATS)] + gguf_models(names)
     if not indexes and not files:
         raise CheckpointError(f"{folder}: no safetensors file here, nor other weights. Name their folder or file.")
 

@@ -10,7 +10,9 @@ from typing import Any
 
 from torch import nn
 
+from headrace.integrations import text_encoders
 from headrace.integrations.transformers import llama_cpp
+from headrace.integrations.transformers.llama_cpp import tensors
 
 log = logging.getLogger("headrace")
 
@@ -29,7 +31,7 @@ def translate(model: nn.Module, state: State, where: str) -> State:
     if not (is_transformers or _is_model_of(model, "diffusers", "ModelMixin")):
         return state
     if is_transformers and llama_cpp.has_its_names(state):
-        return llama_cpp.translate(model, state, where)
+        return tensors.translate(model, state, where)
     own = model.state_dict()
     state = {key: value for key, value in state.items() if key != "spiece_model"}  # ComfyUI's copy of the tokenizer.
     if state.keys() <= own.keys() or own.keys() <= state.keys():
@@ -68,6 +70,7 @@ def _readings(model: Any, state: State, is_transformers: bool) -> Iterator[Calla
     yield from (partial(_under, state, prefix) for prefix in prefixes)
     if is_transformers:
         yield from (partial(_clip, model, state, prefix) for prefix in ("", *prefixes))
+        yield from (partial(text_encoders.renamed, model, _under(state, prefix)) for prefix in ("", *prefixes))
     else:
         yield from (partial(_converted, model, state, prefix) for prefix in ("", *prefixes))
 

@@ -20,11 +20,10 @@ from torch import nn
 from headrace.backends import disk
 from headrace.errors import CheckpointError, HeadraceError
 from headrace.integrations import pretrained, quantization
-from headrace.integrations.hub import HUB_ARGUMENTS, Repository, read_config
+from headrace.integrations.hub import HUB_ARGUMENTS, Repository, pipeline_index, read_config
+from headrace.integrations.remote import UnreachableError
+from headrace.integrations.transformers import experts
 from headrace.runtime.options import Options
-
-_PICKED = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts", "num_activated_experts")
-_EXPERTS = ("num_local_experts", "n_routed_experts", "num_routed_experts", "num_experts", "moe_num_experts")
 
 
 @contextmanager
@@ -54,30 +53,36 @@ class _StandIns:
     def replace_sources(
         self, source: str | os.PathLike[str], arguments: dict[str, Any]
     ) -> tuple[str | os.PathLike[str], dict[str, Any]]:
-        repository, subfolder = pretrained.resolve(source, rest := dict(arguments), fetch=False)
+        found, _ = pretrained.find(source, rest := dict(arguments), fetch=False)
+        if found.lacks_file:
+            source, arguments = self._local(found), {**rest, **found.arguments_for_others}
+        repository, subfolder = pretrained.resolve(source, rest := dict(arguments))
         hub_arguments = {name: arguments[name] for name in HUB_ARGUMENTS if name in arguments}
         if repository.file:  # It holds all the weights.
             return source, arguments
 
         for_others = {key: each for key, each in hub_arguments.items() if key != "revision"}
-        for name in _components(repository.folder / subfolder):
+        for name in {*_components(repository.folder / subfolder), "controlnet"}:
             if isinstance(given := rest.get(name), str):
-                rest[name] = self._local(Repository.open(given, dict(for_others)))
+                rest[name] = self._local(Repository.open(given, dict(for_others), fetch=False))
         folder = self._local(repository, subfolder, rest.get("variant"), rest)
         return folder, {**rest, **for_others, "subfolder": subfolder}
 
     def _local(
         self, repository: Repository, subfolder: str = "", variant: str | None = None, replaced: Container[str] = ()
     ) -> Path:
-        if not repository.is_remote:
+        if not repository.is_remote or (repository.file and not repository.lacks_file):
             return repository.file or repository.folder
         folder = self.root / str(len(self.made)) / repository.folder.name  # That name is the commit's.
         shutil.copytree(repository.folder, folder, copy_function=_link)
         self.made.append(hollow := _Hollow(repository.name, folder, repository.hub_arguments, is_remote=True))
-        hollow.fill(subfolder, variant, replaced)
+        if repository.file:
+            hollow.stand_in_for_gguf(repository)
+        else:
+            hollow.fill(subfolder, variant, replaced)
         if hollow.has_holes:
             self.future_home = repository.folder.parents[2]
-        return folder
+        return folder / repository.file.relative_to(repository.folder) if repository.file else folder
 
     def with_real_names(self, message: str) -> str:
         for hollow in self.made:
@@ -87,7 +92,7 @@ class _StandIns:
 
 def _components(folder: Path) -> list[str]:
     """Those of a pipeline's that may be models, which is none if this is no pipeline."""
-    index = read_config(path) if (path := folder / "model_index.json").exists() else {}
+    index = read_config(path) if (path := pipeline_index(folder)) else {}
     return [name for name, entry in index.items() if isinstance(entry, list)]
 
 
@@ -109,6 +114,19 @@ class _Hollow(Repository):
             if part not in replaced and not (variant and self.has_variant(inner, variant)):
                 self.weights(inner, None)
 
+    def stand_in_for_gguf(self, repository: Repository) -> None:
+        entries, _ = repository.remote_header
+        try:
+            for name, entry in entries.items():
+                if name.startswith("rope_"):  # The config is made from their values.
+                    entry.range.file.read(entry.range.offset, entry.range.nbytes)
+        except Exception as error:
+            raise UnreachableError(self.name, error) from error
+        for name, file in repository.remote_files.items():
+            if not (self.folder / name).exists():  # Else it is a link to a part that has been downloaded.
+                file.write_stand_in(self.folder / name)
+        self.has_holes = True
+
     @cached_property
     def _names(self) -> list[str]:
         from huggingface_hub import list_repo_files
@@ -125,8 +143,7 @@ class _Hollow(Repository):
         except HeadraceError:
             raise
         except Exception as error:  # The errors of the hub's HTTP library have no base in common with its own.
-            reason = str(error).strip().partition("\n")[0]
-            raise CheckpointError(f"{self.name}: its headers could not be had from the hub: {reason}") from error
+            raise UnreachableError(self.name, error) from error
         return self.folder
 
     def _stand_in(self, name: str) -> None:
@@ -162,11 +179,7 @@ def expert_shares(roots: Mapping[str, nn.Module]) -> dict[str, float]:
     for name, root in roots.items():
         config: Any = getattr(root, "config", None)
         config = config.get_text_config() if hasattr(config, "get_text_config") else config
-        picked, count = (_first_count(config, keys) for keys in (_PICKED, _EXPERTS))
+        picked, count = experts.for_a_token(config), experts.in_a_layer(config)
         if picked and count:
             shares[name] = min(picked / count, 1.0)
     return shares
-
-
-def _first_count(config: Any, keys: Sequence[str]) -> int | None:
-    return next((value for key in keys if isinstance(value := getattr(config, key, None), int) and value), None)

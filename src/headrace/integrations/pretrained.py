@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from headrace.errors import HeadraceError, OptionError
-from headrace.formats.opened import Checkpoint
 from headrace.integrations import ranks
-from headrace.integrations.hub import Repository, read_config
+from headrace.integrations.hub import Repository, pipeline_index, read_config
 from headrace.integrations.transformers import llama_cpp
 from headrace.runtime.model.loading import Match
 from headrace.runtime.options import OF_ACCELERATE, Options, refuse_unknown
@@ -30,7 +29,7 @@ def load(source: str | os.PathLike[str], options: Options, arguments: dict[str, 
     for name in arguments.keys() & OF_ACCELERATE:
         refuse_unknown(name, ())
     repository, subfolder = resolve(source, arguments)
-    if (repository.folder / subfolder / "model_index.json").exists() and not repository.file:
+    if pipeline_index(repository.folder / subfolder) and not repository.file:
         _refuse_to_split(repository, arguments)
         given = {name for name, value in arguments.items() if isinstance(value, torch.nn.Module)}
         model, match = _module("diffusers", "pipelines").build(
@@ -44,30 +43,42 @@ def load(source: str | os.PathLike[str], options: Options, arguments: dict[str, 
     return Loaded(model, replace(options, dtype=left), match)
 
 
-def resolve(source: str | os.PathLike[str], arguments: dict[str, Any], fetch: bool = True) -> tuple[Repository, str]:
-    """The repository and the folder in it that describe `source`. Takes the arguments that it uses out."""
+def find(source: str | os.PathLike[str], arguments: dict[str, Any], fetch: bool = True) -> tuple[Repository, str]:
+    """The repository that has the weights, and the folder in it. Takes the arguments that it uses out.
+
+    `fetch` downloads the weights if they are one file that is named, or a GGUF model.
+    """
     _require("transformers")
-    repository = Repository.open(source, arguments)
+    repository = Repository.open(source, arguments, fetch=False)
     subfolder = arguments.pop("subfolder", None) or ""
     if gguf_file := arguments.pop("gguf_file", None):
-        if repository.is_remote and not fetch:
-            raise OptionError("A GGUF file on the hub cannot be planned. Download it, and name the file.")
-        repository.choose_file(os.path.join(subfolder, gguf_file))
-    if repository.file and _is_single_file(repository.file, repository.hub_arguments, subfolder, arguments):
-        single_file = _module("diffusers", "single_file")
-        return single_file.resolve(repository.file, repository.hub_arguments, subfolder, arguments)
+        repository.file = repository.folder / subfolder / gguf_file
+    elif not repository.file and not arguments.get("variant"):
+        repository.choose_gguf(subfolder)
+    if fetch:
+        repository.fetch_file()
     return repository, subfolder
 
 
-def _is_single_file(file: Path, hub_arguments: dict[str, Any], subfolder: str, arguments: dict[str, Any]) -> bool:
+def resolve(source: str | os.PathLike[str], arguments: dict[str, Any]) -> tuple[Repository, str]:
+    """As `find`, but for a diffusion model in one file, the repository that describes it."""
+    repository, subfolder = find(source, arguments)
+    if repository.file and _is_single_file(repository, repository.file, subfolder, arguments.get("config")):
+        single_file = _module("diffusers", "single_file")
+        return single_file.resolve(repository.file, repository.arguments_for_others, subfolder, arguments)  # type: ignore[no-any-return]
+    return repository, subfolder
+
+
+def _is_single_file(repository: Repository, file: Path, subfolder: str, config: Any) -> bool:
     """Whether it is a diffusion model's, and its config is elsewhere."""
-    config = arguments.get("config")
     if not isinstance(config, str | Path | None) or not find_spec("diffusers"):
         return False
     if config is None:
-        return not (file.parent / subfolder / "config.json").exists() and not llama_cpp.has_its_names(Checkpoint(file))
-    folder = Repository.open(config, dict(hub_arguments)).folder / subfolder
-    return (folder / "model_index.json").exists() or _library_of(read_config(folder / "config.json")) == "diffusers"
+        beside = any((folder / subfolder / "config.json").exists() for folder in (file.parent, repository.folder))
+        return not beside and not llama_cpp.has_its_names(repository.checkpoint)
+    folder = repository.other(config).folder / subfolder
+    path = folder / "config.json"
+    return bool(pipeline_index(folder)) or (path.exists() and _library_of(read_config(path)) == "diffusers")
 
 
 def _library_of(config: dict[str, Any]) -> str:
@@ -78,7 +89,7 @@ def _build_model(
     repository: Repository, subfolder: str, dtype: torch.dtype | None, arguments: dict[str, Any]
 ) -> tuple[Any, Match]:
     path = repository.folder / subfolder / "config.json"
-    elsewhere = "config" in arguments or (repository.file and llama_cpp.has_its_names(Checkpoint(repository.file)))
+    elsewhere = "config" in arguments or (repository.file and llama_cpp.has_its_names(repository.checkpoint))
     library = _library_of({} if elsewhere and not path.exists() else read_config(path))
     if library != "transformers":
         _refuse_to_split(repository, arguments)

@@ -12,6 +12,7 @@ from torch import distributed
 
 from headrace.backends import resolve_device
 from headrace.errors import OptionError
+from headrace.integrations.transformers import experts
 
 ARGUMENTS = frozenset({"tp_plan", "tp_size", "distributed_config"})
 """Those of transformers' loader that split a model."""
@@ -84,9 +85,8 @@ def no_warm_up() -> Iterator[None]:
 
 
 def _experts_divide(config: Any, count: int) -> bool:
-    names = ("num_local_experts", "num_experts", "n_routed_experts")
-    experts = next((number for name in names if isinstance(number := getattr(config, name, None), int)), 0)
-    return bool(config.base_model_ep_plan and experts) and experts % count == 0
+    number = experts.in_a_layer(config)
+    return bool(config.base_model_ep_plan and number) and number % count == 0
 
 
 def _fit_plan(config: Any, cls: type, count: int) -> None:

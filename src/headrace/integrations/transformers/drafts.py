@@ -3,7 +3,6 @@
 import inspect
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -11,7 +10,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from headrace.errors import BudgetError, OptionError
 from headrace.integrations import pretrained, targets
-from headrace.integrations.hub import Repository, read_config
+from headrace.integrations.hub import Repository, pipeline_index, read_config
 from headrace.integrations.transformers import assisted
 from headrace.integrations.transformers.caches import holds_only_attention
 from headrace.planning.sizes import format_size
@@ -28,15 +27,16 @@ _LEAST_SHARED_TOKENS = 0.9  # Models of one family may rename their spare tokens
 
 def load(draft: Any, source: str | os.PathLike[str], options: Options, arguments: dict[str, Any]) -> pretrained.Loaded:
     """The draft, checked against all that is known of the big model before its weights are downloaded."""
-    folder = Repository.open(source, dict(arguments)).folder / (arguments.get("subfolder") or "")
-    if (folder / "model_index.json").exists():
+    big, subfolder = pretrained.find(source, dict(arguments), fetch=False)
+    folder = big.folder / subfolder
+    if pipeline_index(folder):
         _refuse(f"{source} is a diffusion pipeline, and drafts are for language models")
     if isinstance(draft, str | os.PathLike):
         shared = {name: arguments[name] for name in _SHARED_ARGUMENTS if name in arguments}
-        own_folder = Repository.open(draft, dict(shared)).folder
-        if (own_folder / "model_index.json").exists():
+        small, _ = pretrained.find(draft, dict(shared), fetch=False)
+        if pipeline_index(small.folder):
             _refuse(f"{draft} is a diffusion pipeline, not a causal language model")
-        _check_tokenizers(own_folder, folder)
+        _check_tokenizers(_tokens(small, ""), _tokens(big, subfolder))
         dtype = options.dtype.get(NAME, options.dtype.get("default"))
         loaded = pretrained.load(draft, replace(options, dtype={"default": dtype}), shared)
     elif isinstance(draft, torch.nn.Module):
@@ -44,7 +44,7 @@ def load(draft: Any, source: str | os.PathLike[str], options: Options, arguments
     else:
         _refuse(f"it takes a hub name, a folder or a loaded model, not a {type(draft).__name__}")
     _check_kind(loaded.model)
-    if not arguments.keys() & {"config", "vocab_size"}:
+    if not arguments.keys() & {"config", "vocab_size"} and not big.gguf_metadata():
         config = read_config(folder / "config.json")
         _check_vocabulary(loaded.model, (config.get("text_config") or config).get("vocab_size"))
     return loaded
@@ -88,14 +88,17 @@ def _check_vocabulary(draft: Any, size: int | None) -> None:
         _refuse(f"the draft's vocabulary has {own:,} tokens and the model's {size:,}, but they must be the same")
 
 
-def _check_tokenizers(*folders: Path) -> None:
-    files = [folder / "tokenizer.json" for folder in folders]
-    if all(file.exists() for file in files):
-        ours, theirs = (read_config(file).get("model", {}).get("vocab") for file in files)
-        if isinstance(ours, dict) and isinstance(theirs, dict):
-            shared = len(ours.items() & theirs.items())
-            if shared < _LEAST_SHARED_TOKENS * len(theirs):
-                _refuse(f"the draft has another vocabulary, with only {shared:,} of the model's {len(theirs):,} tokens")
+def _tokens(repository: Repository, subfolder: str) -> dict[str, int] | None:
+    if tokens := repository.gguf_metadata().get("tokenizer.ggml.tokens"):
+        return {token: number for number, token in enumerate(tokens)}
+    file = repository.folder / subfolder / "tokenizer.json"
+    found = read_config(file).get("model", {}).get("vocab") if file.exists() else None
+    return found if isinstance(found, dict) else None
+
+
+def _check_tokenizers(ours: dict[str, int] | None, theirs: dict[str, int] | None) -> None:
+    if ours and theirs and (shared := len(ours.items() & theirs.items())) < _LEAST_SHARED_TOKENS * len(theirs):
+        _refuse(f"the draft has another vocabulary, with only {shared:,} of the model's {len(theirs):,} tokens")
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,7 +15,10 @@ from headrace.formats.messages import some
 from headrace.formats.opened import Checkpoint
 from headrace.integrations import foreign, quantization, ranks
 from headrace.integrations.hub import Repository
-from headrace.integrations.transformers import llama_cpp
+from headrace.integrations.transformers import llama_cpp, unfilled
+from headrace.integrations.transformers.llama_cpp import config as gguf_config
+from headrace.integrations.transformers.llama_cpp import vocabulary
+from headrace.integrations.transformers.llama_cpp.header import PASS_CONFIG, Header
 from headrace.quantization.scales import refuse_other_formats
 from headrace.runtime.model.inventory import SMALLEST_WEIGHT
 from headrace.runtime.model.loading import Match
@@ -42,37 +46,49 @@ def build(
     trusted = bool(arguments.pop("trust_remote_code", False))
     passed = {name: arguments.pop(name) for name in _FOR_THE_LOADER if name in arguments}
     split = {name: value for name in ranks.ARGUMENTS if (value := arguments.pop(name, None)) is not None}
-    single = Checkpoint(repository.file, mapped=True) if repository.file else None
+    single = repository.checkpoint if repository.file else None
     is_gguf = single is not None and llama_cpp.has_its_names(single)
-    from_metadata = is_gguf and arguments.get("config") is None
-    config, extra = _config(repository, subfolder, trusted, arguments, from_metadata)
+    given = arguments.pop("config", None)
+    from_metadata = is_gguf and given is None
+    described = repository.other(given) if isinstance(given, str | os.PathLike) else repository
+    config, extra = _config(described, given, subfolder, trusted, arguments, from_metadata)
+    if single and is_gguf:
+        config = _for_gguf(config, single, chosen)
     quantized = getattr(config, "quantization_config", None)
     by_library = quantization.method_of(quantized) == "bitsandbytes"
     if not by_library:
         quantization.refuse_unless_fp8(quantized, repository.name)
         vars(config).pop("quantization_config", None)
-    cls = _model_class(repository, config, chosen, trusted, generates=from_metadata)
+    cls = _model_class(described, config, chosen, trusted, generates=is_gguf)
+    if cls.config_class is config.sub_configs.get("text_config", NotImplemented):  # A multimodal model's text model.
+        config = _text_config(config)
+    if by_library:
+        passed["device_map"] = {"": "cpu"}  # Without one, transformers moves the weights to a GPU.
     if split:
         passed["distributed_config"] = ranks.config_for(split, cls, config)
     accepted = inspect.signature(cls.__init__).parameters
     for name in extra.keys() - accepted.keys():
         refuse_unknown(name, [*NAMES, *_FOR_THE_LOADER, *accepted, *config.to_dict(), "revision", "subfolder"])
+    adds_stops = (
+        is_gguf and cls.can_generate() and "generation_config" not in passed and "eos_token_id" not in arguments
+    )
     if cls.can_generate() and (repository.folder / subfolder / "generation_config.json").exists():
         passed.setdefault(
             "generation_config", transformers.GenerationConfig.from_pretrained(repository.folder / subfolder)
         )
 
     checkpoint = single or Checkpoint(repository.weights(subfolder, variant), variant, mapped=True)
-    if from_metadata:
-        llama_cpp.complete_config(config, checkpoint.metadata, checkpoint, checkpoint.path)
     state = dict(checkpoint) if by_library else quantization.widened_state(checkpoint, quantized)
     if any(map(is_packed, state.values())) and not is_gguf:
         stated = config.dtype if config.dtype and config.dtype.itemsize > 1 else None
         dtype = dtype or stated or quantization.main_dtype(state)
+    absent: list[str] = []
     if single:
         with torch.device("meta"):
             outline = cls(copy.deepcopy(config), **extra)
         state = foreign.translate(outline, state, checkpoint.path)
+        if is_gguf:
+            state |= unfilled.stand_ins(outline, absent := unfilled.beside_the_text_model(outline))
     stand_ins = quantization.stand_in_for_codes(state) if by_library else {}
     # Small vectors are read now, since some models' initialisers write to them in place.
     state = {
@@ -91,11 +107,15 @@ def build(
             )
     except RuntimeError as error:
         raise CheckpointError(f"{checkpoint.path} does not match {cls.__name__}: {error}") from error
+    unfilled.remove(model, absent, checkpoint.path)
+    unfilled.construct_buffers(model, extra)
+    if adds_stops:
+        _add_stop_tokens(model.generation_config, vocabulary.stop_tokens(checkpoint.metadata))
     new_head = cls.__name__ not in (config.architectures or ()) and chosen is not None
-    _check(model, info, checkpoint.path, new_head, passed.get("ignore_mismatched_sizes", False))
+    _check(model, info, checkpoint.path, new_head, passed.get("ignore_mismatched_sizes", False), is_gguf)
     refuse_other_formats(sorted(info["unexpected_keys"]), checkpoint.path)
     if from_metadata and (unused := sorted(info["unexpected_keys"])):
-        raise CheckpointError(f"{checkpoint.path}: {cls.__name__} has no place for {some(unused)}. Pass config=.")
+        raise CheckpointError(f"{checkpoint.path}: {cls.__name__} has no place for {some(unused)}. {PASS_CONFIG}")
     values = quantization.codes_for(model, stand_ins, checkpoint.path)
     model.name_or_path = model.config.name_or_path = repository.name
     return model, Match(values, sorted(info["missing_keys"]), sorted(info["unexpected_keys"]))
@@ -107,21 +127,52 @@ def _is_small_vector(value: object) -> bool:
 
 
 def _config(
-    repository: Repository, subfolder: str, trusted: bool, arguments: dict[str, Any], from_metadata: bool
+    repository: Repository, given: Any, subfolder: str, trusted: bool, arguments: dict[str, Any], from_metadata: bool
 ) -> tuple[Any, Any]:
     """The config with the user's overrides, and the arguments that are not overrides."""
-    config = arguments.pop("config", None)
-    if isinstance(config, transformers.PreTrainedConfig):
-        return copy.deepcopy(config), arguments  # Loading changes it.
-    file = repository.file if from_metadata else None
-    folder, within = (file.parent, {"gguf_file": file.name}) if file else (config or repository.folder / subfolder, {})
-    try:
-        config, unused = transformers.AutoConfig.from_pretrained(
-            folder, trust_remote_code=trusted, return_unused_kwargs=True, **within, **arguments
-        )
-    except (OSError, ValueError, ImportError) as error:
-        raise CheckpointError(f"{repository.name}: its config cannot be used. {error}") from error
+    if isinstance(given, transformers.PreTrainedConfig):
+        return copy.deepcopy(given), arguments  # Loading changes it.
+    if not isinstance(given, str | os.PathLike | None):
+        raise OptionError(f"config= takes a hub name, a folder or a config object, not a {type(given).__name__}.")
+    if from_metadata:
+        file = repository.checkpoint
+        config, unused = gguf_config.make(Header(file.metadata, file, file.path), arguments)
+    else:
+        path = repository.folder / subfolder if given is None else repository.file or repository.folder
+        try:
+            config, unused = transformers.AutoConfig.from_pretrained(
+                path, trust_remote_code=trusted, return_unused_kwargs=True, **arguments
+            )
+        except Exception as error:  # The checks of a config's fields raise the base class.
+            raise CheckpointError(f"{repository.name}: its config cannot be used. {error}") from error
     return config, {name: value for name, value in unused.items() if name in arguments}
+
+
+def _text_config(config: Any) -> Any:
+    """With what the whole model's config says for its parts."""
+    text = config.get_text_config()
+    text.dtype = text.dtype or config.dtype
+    if quantized := getattr(config, "quantization_config", None):
+        text.quantization_config = quantized
+    return text
+
+
+def _for_gguf(config: Any, file: Checkpoint, chosen: Any) -> Any:
+    """The original's config, as `config=` gives it, describes more than the file holds."""
+    vars(config).pop("quantization_config", None)
+    text = config.get_text_config() if config.sub_configs else config
+    if chosen is None and text is not config and type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        config = _text_config(config)
+    if text.model_type == "gemma3_text":  # The converter cuts off the rows that no token has.
+        text.vocab_size = min(text.vocab_size, len(file["token_embd.weight"]))
+    return config
+
+
+def _add_stop_tokens(generation_config: Any, more: list[int]) -> None:
+    own = generation_config.eos_token_id
+    tokens = list(dict.fromkeys([*([own] if isinstance(own, int) else own or ()), *more]))
+    if len(tokens) > 1:
+        generation_config.eos_token_id = tokens
 
 
 def _model_class(repository: Repository, config: Any, chosen: Any, trusted: bool, generates: bool) -> Any:
@@ -149,12 +200,15 @@ def _model_class(repository: Repository, config: Any, chosen: Any, trusted: bool
     return found[0] if isinstance(found, tuple) else found
 
 
-def _check(model: Any, info: dict[str, Any], path: str, new_head: bool, any_shapes: bool) -> None:
-    """transformers only warns of weights that it had to make up. Vectors may be missing: real checkpoints lack some."""
+def _check(model: Any, info: dict[str, Any], path: str, new_head: bool, any_shapes: bool, is_gguf: bool) -> None:
+    """transformers only warns of weights that it had to make up. Vectors may be missing, as real checkpoints lack some,
+    but not from a GGUF file."""
     for name, stored, wanted in () if any_shapes else sorted(info["mismatched_keys"]):
         raise CheckpointError(f"{path}: {name!r} has shape {tuple(stored)}, but the config asks for {tuple(wanted)}.")
     tensors = model.state_dict() if info["missing_keys"] else {}
-    missing = [name for name in sorted(info["missing_keys"]) if name in tensors and tensors[name].dim() > 1]
+    missing = [
+        name for name in sorted(info["missing_keys"]) if name in tensors and (is_gguf or tensors[name].dim() > 1)
+    ]
     in_base = [name for name in missing if name.startswith(model.base_model_prefix + ".") and "pooler" not in name]
     if missing := in_base if new_head else missing:
         raise CheckpointError(
