@@ -23,6 +23,12 @@ TEMPLATE = (
     "assistant:{% if enable_thinking %}<think>{% endif %}"
 )
 END = 256
+LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
 
 
 def byte_tokenizer(template=TEMPLATE):
@@ -38,6 +44,21 @@ def tiny(kind="Llama", **config):
     settings = {"vocab_size": 257, "num_key_value_heads": 1, "initializer_range": 0.5, "max_position_embeddings": 1024}
     tokens = {"eos_token_id": None, "bos_token_id": None, "pad_token_id": 0}
     return cls(cls.config_class(**SIZES | settings | tokens | config)).eval()
+
+
+def vision_model():
+    tokenizer = byte_tokenizer(None)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    template = "{% for m in messages %}{% for p in m.content %}{{ p.text or '<image>' }}{% endfor %}|{% endfor %}"
+    eyes = transformers.CLIPImageProcessor(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8})
+    processor = transformers.LlavaProcessor(
+        eyes, tokenizer, 4, "default", chat_template=template, num_additional_image_tokens=1
+    )
+    vision = transformers.CLIPVisionConfig(**SIZES, image_size=8, patch_size=4, initializer_factor=9.0)
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=tiny(vocab_size=258).config, image_token_index=257
+    )
+    return transformers.LlavaForConditionalGeneration(config).eval(), processor
 
 
 def plain(model, prompt, count=8, **settings):

@@ -16,7 +16,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from server.serving import SIZES, byte_tokenizer, paused, plain, saying, serving, tiny, until
+from server.serving import byte_tokenizer, paused, plain, saying, serving, tiny, until, vision_model
 from typer.testing import CliRunner
 
 import headrace
@@ -189,21 +189,6 @@ def test_a_key_is_needed_for_all_but_health():
 def data_url(colour, size=(8, 8), format="PNG"):
     Image.new("RGB", size, colour).save(file := io.BytesIO(), format)
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def vision_model():
-    tokenizer = byte_tokenizer(None)
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
-    template = "{% for m in messages %}{% for p in m.content %}{{ p.text or '<image>' }}{% endfor %}|{% endfor %}"
-    eyes = transformers.CLIPImageProcessor(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8})
-    processor = transformers.LlavaProcessor(
-        eyes, tokenizer, 4, "default", chat_template=template, num_additional_image_tokens=1
-    )
-    vision = transformers.CLIPVisionConfig(**SIZES, image_size=8, patch_size=4, initializer_factor=9.0)
-    config = transformers.LlavaConfig(
-        vision_config=vision, text_config=tiny(vocab_size=258).config, image_token_index=257
-    )
-    return transformers.LlavaForConditionalGeneration(config).eval(), processor
 
 
 def test_images_come_as_data_and_are_never_taken_for_each_other(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 import torch
-from server.serving import byte_tokenizer, paused, plain, serving, tiny, until
+from server.serving import LINEAR, byte_tokenizer, paused, plain, serving, tiny, until
 
 import headrace
 from headrace.generation import memory as memory_module
@@ -20,12 +20,6 @@ from headrace.server.ragged import History, Ragged, Span
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 
-LINEAR = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "head_dim": 16,
-    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
-    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
-}
 SLIDING = {"head_dim": 16, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 BATCHED = {
     "Llama": {},

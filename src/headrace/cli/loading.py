@@ -10,6 +10,8 @@ import headrace
 from headrace.cli import bars, files, shared, terminal
 from headrace.errors import HeadraceError, OptionError
 
+_FOR_THE_TOKENIZER = ("revision", "subfolder", "config", "trust_remote_code")
+
 
 @dataclass
 class Loading:
@@ -89,13 +91,11 @@ class Loading:
             raise HeadraceError(str(error)) from error
 
     def load_tokenizer(self) -> Any:
-        from headrace.generation import text
+        from headrace.integrations.tokenizer import load_tokenizer
 
-        options = shared.given(
-            revision=self.revision, subfolder=self.subfolder, trust_remote_code=self.trust_remote_code
-        )
+        options = {name: value for name, value in self.arguments().items() if name in _FOR_THE_TOKENIZER}
         with bars.only_downloads():
-            return text.load_tokenizer(self.source, **options)
+            return load_tokenizer(self.source, **options)
 
 
 @dataclass

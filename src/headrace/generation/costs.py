@@ -2,6 +2,7 @@
 
 import sys
 from functools import cached_property
+from itertools import cycle
 from typing import Any
 
 from transformers import DynamicCache
@@ -9,25 +10,36 @@ from transformers import DynamicCache
 from headrace.integrations.transformers.caches import holds_only_attention
 
 
+def _size(config: Any, name: str) -> int:
+    value = getattr(config, name, None) or 0
+    return max(value) if isinstance(value, list | tuple) else value
+
+
 class Costs:
     def __init__(self, model: Any) -> None:
         self._config = model.config.get_text_config(decoder=True)
         self._itemsize, self._device = model.dtype.itemsize, model.device
-        self._hidden = self._largest("hidden_size", "d_model")
-        self._heads = self._largest("num_attention_heads") or 1
-        self._empty_cache = DynamicCache(config=model.config)
-        self.has_only_attention = holds_only_attention(self._empty_cache) and not getattr(model, "_is_stateful", False)
+        differ = self._config.is_heterogeneous
+        self._by_layer = list(self._config.per_layer_config) if differ else [self._config]
+        self._hidden, self._heads = self._largest("hidden_size"), self._largest("num_attention_heads") or 1
+        cache = DynamicCache(config=model.config)
+        self.has_only_attention = holds_only_attention(cache) and not getattr(model, "_is_stateful", False)
+        self._windows_and_widths = [
+            (getattr(layer, "sliding_window", None) or sys.maxsize, self._width(config))
+            for layer, config in zip(cache.layers, cycle(self._by_layer))
+            if hasattr(layer, "keys")
+        ]
 
-    def _largest(self, *names: str) -> int:
-        values = (getattr(self._config, name, None) or 0 for name in names)
-        return max(max(value) if isinstance(value, list | tuple) else value for value in values)
+    def _largest(self, name: str) -> int:
+        return max(_size(config, name) for config in self._by_layer)
+
+    def _width(self, config: Any) -> int:
+        head = _size(config, "head_dim") or self._hidden // self._heads
+        return _size(config, "kv_lora_rank") or 2 * head * (_size(config, "num_key_value_heads") or self._heads)
 
     def cache(self, tokens: int) -> int:
         """The bytes of keys and values in transformers' cache."""
-        head = self._largest("head_dim") or self._hidden // self._heads
-        width = self._largest("kv_lora_rank") or 2 * head * (self._largest("num_key_value_heads") or self._heads)
-        layers = (layer for layer in self._empty_cache.layers if hasattr(layer, "keys"))
-        return sum(min(tokens, getattr(layer, "sliding_window", tokens)) for layer in layers) * width * self._itemsize
+        return sum(min(tokens, window) * width for window, width in self._windows_and_widths) * self._itemsize
 
     @cached_property
     def per_token(self) -> int:
@@ -53,5 +65,5 @@ class Costs:
     @cached_property
     def stable_length(self) -> int:
         """Past this, LongRoPE changes the embedding of every position, so that keys from before are of no use."""
-        rope = getattr(self._config, "rope_parameters", None) or {}
+        rope = getattr(self._by_layer[0], "rope_parameters", None) or {}
         return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else sys.maxsize

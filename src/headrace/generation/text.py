@@ -1,14 +1,12 @@
 """Text from a transformers model: one answer, or a chat that keeps its cache."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
-from headrace.errors import HeadraceError, OptionError
+from headrace.errors import OptionError
 from headrace.generation.memory import Memory
 from headrace.generation.prompts import Message, Prompt, Template, context_length, end_tokens, length_limit
 from headrace.generation.replies import Piece, joined, reply_to
@@ -24,19 +22,6 @@ def check_writes_text(model: Any, inputs: Sequence[str] = ("input_ids",)) -> Non
         raise OptionError(f"{name} cannot generate text. Use it from Python, through headrace.from_pretrained.")
     if model.main_input_name not in inputs:
         raise OptionError(f"{name} takes {model.main_input_name}, not text. Use it through headrace.from_pretrained.")
-
-
-def load_tokenizer(source: str, trust_remote_code: bool = False, **hub_options: Any) -> Any:
-    if os.path.isfile(source):
-        source, name = os.path.split(os.path.abspath(source))
-        hub_options |= {"gguf_file": name} if name.lower().endswith(".gguf") else {}
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code, **hub_options)
-    except Exception as error:  # The tokenizers library raises the base class.
-        raise HeadraceError(f"{source}: the tokenizer cannot be loaded: {error}") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers builds when the files are missing.
-        raise HeadraceError(f"{source}: there are no tokenizer files. Save the model's tokenizer beside it.")
-    return tokenizer
 
 
 def seed(model: Any, number: int | None) -> None:
