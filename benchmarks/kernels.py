@@ -43,7 +43,9 @@ def ours(name: str, data: torch.Tensor, rows: int, copies: int, x: torch.Tensor)
     spill, columns = Spill(), x.shape[1]
     source = spill.write([data])
     if name == "fp8":
-        source = fp8.scaled(source, fp8.E4M3, columns, (spill.write([torch.ones(rows).view(torch.uint8)]), torch.float32), (1, columns))
+        source = fp8.scaled(
+            source, fp8.E4M3, columns, (spill.write([torch.ones(rows).view(torch.uint8)]), torch.float32), (1, columns)
+        )
     else:
         source = from_halves(source, torch.half) if name == "F16" else FORMATS[name].source(source)
     packed, packing = packed_form(source)
@@ -86,7 +88,9 @@ class Ggml:
                 results = [call("mul_mat", work, weight, activations) for weight in weights]
                 for context, where in ((model, buffer_type), (work, self.buffer_types[-1])):
                     stack.callback(call, "free", context)
-                    stack.callback(call, "backend_buffer_free", call("backend_alloc_ctx_tensors_from_buft", context, where))
+                    stack.callback(
+                        call, "backend_buffer_free", call("backend_alloc_ctx_tensors_from_buft", context, where)
+                    )
                 if not call("backend_dev_supports_op", self.device, results[0], returns=c_bool):
                     continue
                 graph = call("new_graph", work)
@@ -135,7 +139,9 @@ def main() -> None:
                 if ggml and name != "fp8":
                     passes.append(stack.enter_context(ggml.product(name, data, rows, copies, x)))
                 seconds = quickest(passes, time.thread_time if options.cpu_time else time.perf_counter, options.repeats)
-            print(f"{name:8} {tokens:6}", *(f"{s * 1e12 / (copies * rows * columns):9.1f}" for s in seconds), flush=True)
+            print(
+                f"{name:8} {tokens:6}", *(f"{s * 1e12 / (copies * rows * columns):9.1f}" for s in seconds), flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from headrace.quantization.description import Expr, Format, Plane, column, looku
 from headrace.quantization.packed import Packed
 from headrace.tensors.source import Source
 
-_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 Describe = Callable[[Plane, Expr], Expr]
@@ -115,13 +115,13 @@ def q6_k(block: Plane, i: Expr) -> Expr:
 
 @_block(32, 18)
 def iq4_nl(block: Plane, i: Expr) -> Expr:
-    return _half(block, 0) * lookup(_IQ4_LEVELS, block.fields(2, 4, i, 16))
+    return _half(block, 0) * lookup(IQ4_LEVELS, block.fields(2, 4, i, 16))
 
 
 @_block(256, 136)
 def iq4_xs(block: Plane, i: Expr) -> Expr:
     scale = (block.fields(4, 4, i // 32) | block.fields(2, 2, i // 32) << 4) - 32
-    return _half(block, 0) * scale * lookup(_IQ4_LEVELS, block.fields(8, 4, i, 16))
+    return _half(block, 0) * scale * lookup(IQ4_LEVELS, block.fields(8, 4, i, 16))
 
 
 @_block(256, 54)

@@ -12,6 +12,21 @@ CPU_TILE, GPU_TILE = 1 << 20, 1 << 22
 """The most values of a weight that are dequantized at a time, and the most activations that are copied."""
 
 
+def default_dtype(device: torch.device, has_halves: bool = False) -> torch.dtype:
+    """The quickest sound dtype for a GGUF model. `has_halves` says that much of it is stored as F16 or BF16.
+
+    On x86 the kernels multiply 16-bit activations as integers, at twice the speed. But under a 16-bit dtype halves
+    are not packed, and torch multiplies them slowly on most CPUs. fp16 is never sound: some models overflow in it.
+    """
+    if device.type == "cpu":
+        quick = torch.backends.cpu.get_cpu_capability().startswith("AVX") and not has_halves
+    elif device.type == "cuda":
+        quick = torch.version.hip is not None or torch.cuda.get_device_capability(device) >= (8, 0)
+    else:
+        quick = device.type == "mps"
+    return torch.bfloat16 if quick else torch.float32
+
+
 def linear(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ W.T + bias`, in the dtype of `x`."""
     outputs, inputs = matrix.shape

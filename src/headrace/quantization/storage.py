@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from headrace.quantization import fp8
+from headrace.quantization import narrowing
 from headrace.tensors.layout import Layout
 from headrace.tensors.lazy import is_packed, recipe_of
 from headrace.tensors.source import PART, Source
@@ -16,21 +16,28 @@ SHORTEST_ROW = 128
 """Shorter rows are joined, so that their scales take little room."""
 
 
-def spared_modules(root: nn.Module) -> Iterator[nn.Module]:
-    """Norms, what the model keeps in fp32, and a large head: the room to widen that costs more than packing saves."""
-    linears = sorted((each for each in root.modules() if isinstance(each, nn.Linear)), key=lambda each: -_area(each))
-    if len(linears) > 2 and _area(linears[0]) > 2 * _area(linears[1]):
-        yield linears[0]
-    users = Counter(id(each) for module in root.modules() for each in module.parameters(recurse=False))
+def spared_modules(root: nn.Module, fused: bool = True) -> Iterator[nn.Module]:
+    """Norms, and what the model keeps in fp32."""
+    if not fused:
+        yield from _heads(root)
     for module in root.modules():
-        if isinstance(module, nn.Embedding) and any(users[id(each)] > 1 for each in module.parameters(recurse=False)):
-            yield module
         if "norm" in type(module).__name__.lower():
             yield module  # Not its children: an adaptive norm holds some of a model's largest matrices.
         names = [*(getattr(module, "_keep_in_fp32_modules", None) or ())]
         names += getattr(module, "_keep_in_fp32_modules_strict", None) or ()
         if names:
-            yield from (each for path, each in module.named_modules() if any(f".{n}." in f".{path}." for n in names))
+            yield from (inner for path, inner in module.named_modules() if any(f".{n}." in f".{path}." for n in names))
+
+
+def _heads(root: nn.Module) -> Iterator[nn.Module]:
+    """A large head, and an embedding that is tied to one: room to dequantize it costs more than packing saves."""
+    linears = sorted((module for module in root.modules() if isinstance(module, nn.Linear)), key=_area, reverse=True)
+    if len(linears) > 2 and _area(linears[0]) > 2 * _area(linears[1]):
+        yield linears[0]
+    users = Counter(id(weight) for module in root.modules() for weight in module.parameters(recurse=False))
+    for module in root.modules():
+        if isinstance(module, nn.Embedding) and users[id(module.weight)] > 1:
+            yield module
 
 
 def _area(linear: nn.Linear) -> int:
@@ -42,9 +49,11 @@ def can_narrow(name: str, value: torch.Tensor, dtype: torch.dtype, storage: torc
     start, end = Layout.of(value).extent
     wide = dtype.is_floating_point and dtype.itemsize > storage.itemsize and not is_packed(value)
     is_matrix = sum(size > 1 for size in value.shape) > 1 and "bias" not in name.rpartition(".")[2]
+    if storage in narrowing.INTEGERS and value.numel() % narrowing.BLOCK:
+        return False
     if not (wide and is_matrix and end - start == value.nbytes):
         return False
-    return recipe_of(value) is not None or value.is_meta or fp8.in_range(value.detach(), storage)
+    return recipe_of(value) is not None or value.is_meta or narrowing.in_range(value.detach(), storage)
 
 
 def narrow(value: torch.Tensor, dtype: torch.dtype, storage: torch.dtype, spill: Spill) -> tuple[Source, Layout]:
@@ -53,18 +62,18 @@ def narrow(value: torch.Tensor, dtype: torch.dtype, storage: torch.dtype, spill:
     columns = 1
     for _, size in sorted(zip(layout.stride, layout.shape, strict=True))[:-1]:
         columns *= size if columns < SHORTEST_ROW else 1
+    if storage in narrowing.INTEGERS and columns % narrowing.BLOCK:
+        columns = narrowing.BLOCK
     recipe = recipe_of(value.detach().to(dtype=dtype)) if recipe_of(value) else None
     if recipe is not None and recipe.source.nbytes == layout.nbytes:
-        held = fp8.narrowed(recipe.source, dtype, columns, storage)
+        packed = narrowing.narrowed(recipe.source, dtype, columns, storage)
     else:
         rows = value.detach().as_strided((value.numel() // columns, columns), (columns, 1))
-        held = spill.write(_narrow_now(part.to(dtype), storage) for part in rows.split(max(PART // 4 // columns, 1)))
-    return fp8.widened(held, dtype, columns, storage), layout
+        packed = spill.write(_narrow_now(part.to(dtype), storage) for part in rows.split(max(PART // 4 // columns, 1)))
+    return narrowing.dequantized(packed, dtype, columns, storage), layout
 
 
 def _narrow_now(rows: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
-    if not fp8.is_fp8(storage):
-        return rows.to(storage).clone().view(-1).view(torch.uint8)
-    out = torch.empty(len(rows), rows.shape[1] + fp8.SCALE_BYTES, dtype=torch.uint8, device=rows.device)
-    fp8.narrow_rows(out, rows, storage)
+    out = torch.empty(len(rows), narrowing.row_bytes(rows.shape[1], storage), dtype=torch.uint8, device=rows.device)
+    narrowing.narrow_rows(out, rows, storage)
     return out.view(-1)
