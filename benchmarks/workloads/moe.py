@@ -33,7 +33,10 @@ def workloads(directory: Path, small: bool) -> Iterator[Workload]:
     model = models.random_qwen_moe(directory, 8, small) if small else models.granite()
     along = {"text": list(range(128)), "context": 16} if small else conversation()
     ram = 70 * MB if small else 1 * GB
-    sweeps = _least_read(model, ram, **along) / (model.nbytes - ram)
+    least_read = directory / f"least-read-{model.folder.name}-{ram}-{SETTLING}-{PASSES}x{ROUNDS}.txt"
+    if not least_read.exists():
+        least_read.write_text(str(_least_read(model, ram, **along)))
+    sweeps = float(least_read.read_text()) / (model.nbytes - ram)
     goals = [targets.faster_than(6, "accelerate"), targets.share_of_limit(0.8)]
     goals += [targets.ram_over_budget(), targets.identical()]
     yield Workload(
