@@ -8,9 +8,12 @@ BIN := .venv/bin
 # Each lower bound in pyproject.toml, as an exact version.
 WANTED_oldest = $(shell grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/')
 WANTED_newest = --upgrade --upgrade-strategy eager
-QUANTIZED_TESTS = tests/formats/test_pickled.py tests/integrations/test_formats.py $(wildcard tests/quantization/test_triton*.py)
+QUANTIZED_TESTS = tests/formats/test_pickled.py tests/integrations/test_formats.py tests/integrations/test_loader.py
+QUANTIZED_TESTS += $(wildcard tests/quantization/test_triton*.py)
+WRITERS = compressed-tensors comfy-kitchen autoawq==0.2.7.post3 'auto-gptq; python_version < "3.12"' nvidia-modelopt optimum-quanto
+WRITERS += loguru omegaconf antlr4-python3-runtime==4.9.3 'pulp<4' scipy nvidia-ml-py ninja
 
-.PHONY: demo test test-quantized test-oldest test-newest lint
+.PHONY: demo test test-quantized test-writers test-gguf test-oldest test-newest lint
 .PHONY: install-transformers install-dev install-oldest install-newest
 
 demo: install-transformers
@@ -24,6 +27,16 @@ test: install-dev
 test-quantized: install-dev
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/quantized torchao optimum-quanto bitsandbytes ninja triton
 	PYTHONPATH=.venv/quantized HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(QUANTIZED_TESTS)
+
+# Each quantization scheme against the program that writes it. peft fails to import beside some of these.
+test-writers: install-dev
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/writers $(WRITERS)
+	PYTHONPATH=.venv/writers HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest tests/quantization/test_writers.py
+
+# llama.cpp's converter on models of streaming size, and its tokenizers' test vectors. LLAMA_CPP is its source folder.
+test-gguf: install-dev
+	$(BIN)/python tests/gguf_files/make.py $(LLAMA_CPP) --wide --out .venv/gguf
+	HEADRACE_WIDE_GGUF=.venv/gguf LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/integrations/test_gguf_*.py
 
 # The two ends of what pyproject.toml admits. Each has an environment of its own, and ignores TORCH.
 test-oldest test-newest: test-%: install-%

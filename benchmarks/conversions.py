@@ -31,9 +31,9 @@ def to_q4_k_m(model: Model, directory: Path, name: str) -> Gguf:
     packed = Gguf(directory / f"{name}-Q4_K_M")
     if packed.folder.exists():
         return packed
-    converter = Path(os.environ.get("LLAMA_CPP_SOURCE", "llama.cpp"), "convert_hf_to_gguf.py")
+    converter = Path(os.environ.get("LLAMA_CPP", "llama.cpp"), "convert_hf_to_gguf.py")
     if not converter.exists() or not llamacpp.installed():
-        sys.exit(f"Making {packed.source} takes llama-cpp-python and $LLAMA_CPP_SOURCE: see benchmarks/README.md.")
+        sys.exit(f"Making {packed.source} takes llama-cpp-python and $LLAMA_CPP: see benchmarks/README.md.")
     with creating(packed.folder) as draft:
         bf16 = draft / "bf16.gguf"
         command = [sys.executable, converter, model.folder, "--outtype", "bf16", "--outfile", bf16]
