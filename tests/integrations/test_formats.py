@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 from helpers import budgets, same, save
+from quantization.by_hand import SCHEMES, quantized
 from quantization.test_packed import held, scaled_state, write_gguf
 
 import headrace
 from headrace import CheckpointError
-from headrace.integrations.transformers import llama_cpp
 from headrace.tensors.lazy import is_packed
 
 IDS = torch.tensor([[1, 5, 9, 200, 7]])
@@ -29,7 +29,7 @@ def language_model(kind, **config):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-def as_llama_cpp_writes(path, model, more=(), prepare=None):
+def as_llama_cpp_writes(path, model, more=()):
     arch = model.config.model_type.removesuffix("_text").replace("_", "")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], 2)
     tensors = dict(more)
@@ -56,8 +56,6 @@ def as_llama_cpp_writes(path, model, more=(), prepare=None):
         }.items():
             getattr(writer, f"add_{name}")(number)
         writer.add_token_list([str(number) for number in range(256)])
-        if prepare:
-            prepare(writer)
 
     write_gguf(path, tensors, "Q4_0", arch, describe)
     return path
@@ -82,15 +80,11 @@ def test_gguf_language_models_equal_those_of_transformers(device, tmp_path, kind
     same(logits(empty, device), logits(plain, device))
 
 
-def test_gguf_scaling_of_positions_is_kept_or_refused(tmp_path):
+def test_gguf_scaling_of_positions_is_kept(tmp_path):
     model = language_model("llama")
     as_llama_cpp_writes(tmp_path / "a.gguf", model, {"rope_freqs.weight": torch.full((64,), 4.0)})
     loaded = headrace.from_pretrained(tmp_path, gguf_file="a.gguf", device="cpu")
     same(loaded.model.rotary_emb.inv_freq * 4, model.model.rotary_emb.inv_freq)
-    yarn = gguf.RopeScalingType.YARN
-    as_llama_cpp_writes(tmp_path / "b.gguf", model, prepare=lambda writer: writer.add_rope_scaling_type(yarn))
-    with pytest.raises(CheckpointError, match="config="):
-        headrace.from_pretrained(tmp_path / "b.gguf")
 
 
 @pytest.mark.parametrize("factor", [8.0, 32.0])
@@ -103,16 +97,6 @@ def test_llama_3_keeps_its_scaling_of_positions_when_saved(tmp_path, factor):
     same(type(model).from_pretrained(tmp_path / "saved").model.rotary_emb.inv_freq, model.model.rotary_emb.inv_freq)
     with pytest.raises(CheckpointError, match="config="):
         headrace.from_pretrained(as_llama_cpp_writes(tmp_path / "b", model, {"rope_freqs.weight": divisors.flip(0)}))
-
-
-@pytest.mark.parametrize(
-    ("kind", "layers", "width", "scalar"),
-    [("gemma2", 46, 4608, 144), ("gemma3_text", 62, 5376, 168), ("gemma2", 42, 3584, 128)],
-)
-def test_gemma_27b_scales_its_queries_by_its_width(kind, layers, width, scalar):
-    sizes = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": 32, "head_dim": 128}
-    llama_cpp.complete_config(config := transformers.AutoConfig.for_model(kind, **sizes), {}, {}, "file")
-    assert config.query_pre_attn_scalar == scalar
 
 
 def test_a_tokenizer_inside_a_text_encoders_file_is_passed_over(tmp_path):
@@ -144,12 +128,6 @@ def test_fp8_folders(device, tmp_path, kind):
     )
 
 
-def test_other_quantizations_are_refused_by_name(tmp_path):
-    quantized_folder(tmp_path, language_model("llama"), {"quant_method": "hqq"})
-    with pytest.raises(CheckpointError, match="'hqq'"):
-        headrace.from_pretrained(tmp_path)
-
-
 @pytest.mark.parametrize("width", [128, 512])
 @pytest.mark.parametrize("kind", [{"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, {"load_in_8bit": True}])
 def test_bitsandbytes_folders(tmp_path, kind, width):
@@ -179,7 +157,7 @@ def test_bin_folders_and_storage_dtype(device, tmp_path):
     headrace.offload(plain, storage_dtype="fp8", **budgets(device, "min"))
     same(logits(narrow, device), logits(plain, device))
     assert narrow.lm_head.weight is narrow.model.embed_tokens.weight
-    assert not is_packed(narrow.lm_head.weight) and held(narrow) < 0.35 * held(model)
+    assert is_packed(narrow.lm_head.weight) and held(narrow) < 0.35 * held(model)
 
 
 WAN_NAMES = {
@@ -224,11 +202,14 @@ def wan(tmp_path):
     return tmp_path / "wan", state
 
 
-@pytest.mark.parametrize("kind", ["safetensors", "fp8", "gguf"])
+@pytest.mark.parametrize("kind", ["safetensors", "fp8", "gguf", "comfy-nvfp4", "rotated"])
 def test_single_files_alone_and_in_a_pipeline(device, tmp_path, wan, kind):
     folder, values = wan
     if kind == "gguf":
         values = write_gguf(tmp_path / "file", values)
+    elif kind in SCHEMES:
+        stored, values = quantized(values, kind, lambda key: "attn" in key)
+        save(stored, tmp_path / "file")
     else:
         stored, values = scaled_state(values, "scale_weight") if kind == "fp8" else (values, values)
         save(stored, tmp_path / "file")

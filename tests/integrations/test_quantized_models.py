@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from helpers import budgets, same, save
-from quantization.by_hand import E8M0, SCHEMES, exponents, quantized
+from quantization.by_hand import E4M3, E8M0, SCHEMES, exponents, marker, quantized
 from quantization.test_schemes import EXACT
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -78,23 +78,42 @@ def test_deepseek_v4_has_fp4_experts_beside_fp8(device, tmp_path):
     state = saved_model(tmp_path, "deepseek_v4", **sizes, o_groups=1, mlp_layer_types=["moe"], expert_dtype="fp4")
     stored, values = quantized(state, "deepseek", lambda key: ".experts." in key)
     for key in [key for key in state if ".wq_" in key or ".wo_" in key or "shared_experts" in key]:
-        stored[key] = (state[key] * 256).to(torch.float8_e4m3fn)
+        stored[key] = (state[key] * 256).to(E4M3)
         stored[key.removesuffix("weight") + "scale"] = torch.full((1, 1), 2.0**-8).to(E8M0)
     for key in [key for key in state if stored[key].dtype.itemsize == 1]:
         scales = stored[key.removesuffix("weight") + "scale"]
         values[key] = Fp8Dequantize(None)._dequantize_one(stored[key], scales, torch.float32)
-    assert {value.dtype for value in stored.values()} >= {torch.int8, torch.float8_e4m3fn}
+    assert {value.dtype for value in stored.values()} >= {torch.int8, E4M3}
     quantization = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
     plain = rewrite(tmp_path, stored, values, quantization)
     check(headrace.from_pretrained(tmp_path, **budgets(device, "min"), **EXACT), plain, device, stored)
 
 
-@pytest.mark.parametrize("scheme", ["awq", "gptq-act-order", "modelopt-nvfp4", "compressed-zeros", "rotated"])
+@pytest.mark.parametrize("scheme", ["awq", "gptq", "modelopt-nvfp4", "compressed-zeros", "rotated"])
 def test_experts_that_are_stored_one_by_one(device, tmp_path, scheme):
     state = saved_model(tmp_path, "qwen3_moe", num_experts=32, moe_intermediate_size=128)
     stored, values = quantized(state, scheme, lambda key: "_proj" in key)
     plain = rewrite(tmp_path, stored, values, SCHEMES[scheme][1])
     check(headrace.from_pretrained(tmp_path, **budgets(device, "min"), **EXACT), plain, device, stored)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "name"),
+    [
+        ({"weight": torch.ones(128, 16, dtype=torch.uint32), "biases": torch.ones(128, 2)}, "MLX"),
+        ({"W_q": torch.ones(32, 256, dtype=torch.uint8), "scale": torch.ones(256)}, "HQQ"),
+        ({"weight": torch.ones(128, 64, dtype=torch.uint8), "weight.absmax": torch.ones(256)}, "bitsandbytes"),
+        ({"weight": torch.ones(128, 96, dtype=torch.int8), "comfy_quant": marker(format="w6a8_int8")}, "w6a8_int8"),
+        ({"up_proj": torch.ones(2, 8, 8, dtype=torch.uint8), "up_proj_weight_scale_2": torch.ones(())}, "NVFP4"),
+        ({"weight": torch.ones(128, 128).to(E4M3), "weight_quantizer._scale": torch.ones(())}, "weight_quantizer"),
+    ],
+)
+def test_what_only_the_tensors_give_away_is_refused_by_name(tmp_path, tensors, name):
+    stored = saved_model(tmp_path, "llama", intermediate_size=128)
+    del stored[(module := "model.layers.0.mlp.up_proj.") + "weight"]
+    save(stored | {module + key: value for key, value in tensors.items()}, tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match=name):
+        headrace.from_pretrained(tmp_path)
 
 
 def compressed(**weights):
@@ -110,7 +129,7 @@ def compressed(**weights):
         ({"quant_method": "gptq", "bits": 3}, "'gptq' at 3 bits"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "'marlin'"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "'w4a8_awq'"),
-        ({"quant_method": "quanto", "weights": "int4"}, "'quanto' in int4"),
+        ({"quant_method": "quanto", "weights": "int4"}, "'quanto' in the format 'int4'"),
         (compressed(num_bits=6), "at 6 bits"),
         (compressed(num_bits=4) | {"transform_config": {"config_groups": {}}}, "'transform_config'"),
         (compressed(num_bits=8) | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),

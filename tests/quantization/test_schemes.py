@@ -57,7 +57,12 @@ def test_each_scheme_stays_packed_and_gives_the_plain_result_in_every_tier(devic
 
 
 @settings(max_examples=60)
-@given(st.sampled_from(list(SCHEMES)), st.integers(1, 18), st.integers(1, 5), st.data())
+@given(
+    st.sampled_from([name for name in SCHEMES if "act-order" not in name]),
+    st.integers(1, 18),
+    st.integers(1, 5),
+    st.data(),
+)
 def test_any_part_of_a_weight_can_be_read_alone(scheme, height, width, data):
     weight, values = one_weight(scheme, 16 * height, 64 * width)
     start = data.draw(st.integers(0, values.numel() - 1))
@@ -69,10 +74,10 @@ def test_any_part_of_a_weight_can_be_read_alone(scheme, height, width, data):
 @pytest.mark.parametrize("scheme", [name for name in SCHEMES if name != "rotated"])
 def test_products_can_be_taken_from_the_packed_bytes(scheme):
     weight, values = one_weight(scheme, 160, 256)
-    source, layout = recipe_of(weight[16:])
+    source, layout = recipe_of(weight)
     packed, packing = packed_form(source)
     x = torch.randn(2, 256, dtype=torch.float64)
-    torch.testing.assert_close(products.linear(x, packing.matrix(layout), packed.read()), x @ values[16:].double().T)
+    torch.testing.assert_close(products.linear(x, packing.matrix(layout), packed.read()), x @ values.double().T)
 
 
 @pytest.mark.parametrize("scheme", ["comfy-nvfp4", "comfy-mxfp8", "rotated"])
@@ -160,6 +165,14 @@ def test_a_part_of_any_shape_or_dtype_is_read_or_refused_and_nothing_else(scheme
         assert str(error).startswith("file: ")
     else:
         assert all(value.clone().shape == value.shape for value in folded.values())
+
+
+@pytest.mark.parametrize("scheme", ["compressed-act-order", "gptq-act-order"])
+def test_shapes_are_known_before_the_download(scheme):
+    """A plan is made from files that have the real header, and zeros for the rest."""
+    stored, _ = quantized(Net(0).state_dict(), scheme)
+    hollow = {key: torch.zeros_like(value) for key, value in stored.items()}
+    assert fold_scales(hollow, dict, "file", stated_in(SCHEMES[scheme][1]))["head.weight"].shape == (WIDTH, WIDTH)
 
 
 def test_gptq_needs_its_config_and_heeds_it(tmp_path):

@@ -5,7 +5,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -24,6 +25,10 @@ _UNUSED = re.compile(r"(input|output|activation|[qkv]|kv|prob)_(global_)?(scale(
 """These say how to quantize activations and the cache, which are not quantized here."""
 _ORDINARY = re.compile(r"(.*_)?bias|running_(mean|var)|num_batches_tracked|_extra_state")
 """These belong to the model, whatever it calls their module."""
+_OF_A_STACK = re.compile(r".*_proj_(?=weight_scale)")
+"""ModelOpt puts the name of a stack of experts before that of its scales."""
+_RENAMING = [scheme for scheme in SCHEMES if scheme.parts["codes"].names != "{}"]
+_ADVICE = f"That is not read: use a {READ} checkpoint."
 
 Blocks = Stated
 stated_blocks = stated_in
@@ -52,34 +57,39 @@ def fold_scales(
     own, spill, stated = expected(), Spill(), stated or Stated()
     folded = {key: value for key, value in state.items() if key in own or _name_of(key) != "scaled_fp8"}
     extra = by_module(folded.keys() - own.keys())
-    has_fp8 = any(plain[key].dtype in FP8 + WIDE for key in coded)
-    key = ""
-    try:
-        matches = {}
-        for key in plain:
-            if key in folded and (key in coded or has_fp8) and (match := _match(key, plain, own, key in coded)):
-                matches[key] = match
-        taken = {other for key, match in matches.items() for other in match.keys.values() if other != key}
-        for key, match in matches.items():
-            if key in taken:
-                continue
-            _check_complete(match, state, own, where)
+    # Beside fp8 weights, one that its writer left in 16 bits may have a scale too.
+    has_fp8 = any(plain[key].dtype in FP8 + WIDE and "scale" not in _name_of(key) for key in coded)
+    matches = []
+    for key in (key for key in plain if key in folded and (key in coded or has_fp8)):
+        with _refusing(where, key):
+            matches += filter(None, [_match(key, plain, own, key in coded)])
+    taken = {key for match in matches for role, key in match.keys.items() if role != "codes"}
+    for match in (match for match in matches if match.keys["codes"] not in taken):
+        with _refusing(where, key := match.keys["codes"]):
+            _check_complete(match, state, own)
             if stated.unread and (stated.is_known or match.scheme is not PLAIN):
                 raise ValueError(f"is quantized with {stated.unread}")
-            if match.weight != key and match.weight in folded:
-                raise ValueError(f"comes with {match.weight!r}, and only one of them can be the weight")
             for other in _beside(key, extra, state.get):
                 if other in folded and other not in taken:
                     _drop_or_refuse(folded, other)
             tensors = {role: folded.pop(part) for role, part in match.keys.items()}
             found = Found(match.scheme.name, tensors, stated, spill, match.marker.rotation)
             folded[match.weight] = _packed(match.scheme, found)
-        for key in folded if any("qweight" in key for key in matches) else ():
-            if _name_of(key) == "scales" and key not in own:
-                raise ValueError("is AWQ's scale for an activation function, which needs its own module")
-    except ValueError as error:
-        raise CheckpointError(f"{where}: {key!r} {error}. That is not read: use a {READ} checkpoint.") from error
+    if any(_name_of(match.keys["codes"]) == "qweight" for match in matches):
+        for key in (key for key in folded if _name_of(key) == "scales" and key not in own):
+            raise CheckpointError(f"{where}: {key!r} is AWQ's scale for an activation function. {_ADVICE}")
     return folded
+
+
+@contextmanager
+def _refusing(where: str, key: str) -> Iterator[None]:
+    """Errors say what is wrong with a weight, and this names it. A `CheckpointError` has its own advice."""
+    try:
+        yield
+    except ValueError as error:
+        raise CheckpointError(f"{where}: {key!r} {error}. {_ADVICE}") from error
+    except CheckpointError as error:
+        raise CheckpointError(f"{where}: {key!r} {error}") from error
 
 
 def _match(key: str, state: Mapping[str, Any], own: Mapping[str, Any], coded: bool) -> _Match | None:
@@ -106,14 +116,16 @@ def _match(key: str, state: Mapping[str, Any], own: Mapping[str, Any], coded: bo
     return max(matches, key=lambda match: len(match.keys))
 
 
-def _check_complete(match: _Match, state: Mapping[str, Any], own: Mapping[str, Any], where: str) -> None:
+def _check_complete(match: _Match, state: Mapping[str, Any], own: Mapping[str, Any]) -> None:
     """A dict that was made from an opened checkpoint may have left out what gives the codes their meaning."""
     key, module = match.keys["codes"], _module_of(match.weight)
+    if match.weight != key and match.weight in state:
+        raise ValueError(f"comes with {match.weight!r}, and only one of them can be the weight")
     lost = [name for name in _companions_in_file(state[key]) if module + name not in state and module + name not in own]
     if match.scheme is PLAIN and "scales" in match.keys:  # Then its scale has only been renamed.
         lost = [name for name in lost if name not in map(_name_of, PLAIN.parts["scales"].keys(match.weight))]
     if lost:
-        raise CheckpointError(f"{where}: {key!r} has {lost[0]!r} beside it in its file. Pass that key too.")
+        raise CheckpointError(f"has {lost[0]!r} beside it in its file. Pass that key too.")
 
 
 def _packed(scheme: Scheme, found: Found) -> torch.Tensor:
@@ -154,7 +166,7 @@ def _says_plain_fp8(marker: torch.Tensor) -> bool:
 
 def refuse_other_formats(keys: Iterable[str], where: str) -> None:
     """For keys that the model has no place for."""
-    by_name = {_name_of(key): key for key in keys}
+    by_name = {_OF_A_STACK.sub("", _name_of(key)): key for key in keys}
     for name, kind in UNREAD.items():
         if name in by_name:
             raise CheckpointError(
@@ -165,19 +177,16 @@ def refuse_other_formats(keys: Iterable[str], where: str) -> None:
 
 def refuse_leftover_codes(state: Mapping[str, Any], where: str) -> None:
     """For a folded state that goes to a model whose weights are all floating point. A loader would cast them."""
-    for key, value in state.items():
-        if not _is_plain(value) or value.dim() < 2 or value.dtype in WIDE or _name_of(_weight_of(key)) != "weight":
+    keys = by_module(state)
+    for key in (key for key, value in state.items() if _is_plain(value) and value.dim() > 1):
+        if state[key].dtype in WIDE:
             continue
-        module = _module_of(_weight_of(key))
-        if module + MARKER in state:
-            try:
-                kind = f"is in ComfyUI's format {read_marker(state[module + MARKER]).format!r}"
-            except ValueError as error:
-                kind = str(error)
-        else:
-            refuse_other_formats([other for other in state if other.startswith(module)], where)
-            kind = f"is stored as {value.dtype}, in a quantization that is not known"
-        raise CheckpointError(f"{where}: {key!r} {kind}. That is not read: use a {READ} checkpoint.")
+        with _refusing(where, key):
+            if (marker := _module_of(key) + MARKER) in state:
+                raise ValueError(f"is in ComfyUI's format {read_marker(state[marker]).format!r}")
+        refuse_other_formats([key, *_beside(key, keys, state.get)], where)
+        if _name_of(_weight_of(key)) == "weight":
+            raise CheckpointError(f"{where}: {key!r} is {state[key].dtype}, in an unknown quantization. {_ADVICE}")
 
 
 def _module_of(key: str) -> str:
@@ -190,7 +199,7 @@ def _name_of(key: str) -> str:
 
 def _weight_of(key: str) -> str:
     """The key of the weight that codes of this name stand for."""
-    return next((weight for scheme in SCHEMES if (weight := scheme.weight_of(key)) not in (None, key)), None) or key
+    return next(filter(None, (scheme.weight_of(key) for scheme in _RENAMING)), key)
 
 
 def _beside(key: str, keys: Mapping[str, Sequence[str]], get: Callable[[str], Any]) -> list[str]:
@@ -200,7 +209,8 @@ def _beside(key: str, keys: Mapping[str, Sequence[str]], get: Callable[[str], An
     if _name_of(weight) != "weight":
         near = [other for other in near if other.startswith(f"{weight}_")]
         near = [other for other in near if getattr(get(other), "dtype", None) != get(key).dtype]
-    return [other for other in (*near, *keys.get(f"{weight}.", ())) if other != key]
+    inside = [*keys.get(f"{weight}.", ()), *keys.get(f"{weight}_quantizer.", ())]
+    return [other for other in (*near, *inside) if other != key]
 
 
 def _companions_in_file(value: torch.Tensor) -> list[str]:

@@ -12,20 +12,19 @@ READ = "16-bit, fp8, MXFP8, MXFP4, NVFP4, int8, AWQ, GPTQ or GGUF"
 BITS = (2, 4, 8)
 """The widths of integer codes that are read."""
 
-_FORMAT_KEYS = ("checkpoint_format", "format", "version", "packing_format", "quant_algo", "quant_type")
 _FORMATS = {
-    "fp8": r".*",
-    "mxfp8": r".*",
-    "fbgemm_fp8": r".*",
-    "mxfp4": r".*",
-    "quanto": r".*",
-    "awq": r"gemm",
-    "gptq": r"gptq(_v2)?",
-    "auto-round": r"auto_round(:(auto_gptq|auto_awq|gptqmodel))?",
-    "compressed-tensors": r"((int|float|naive|pack|nvfp4-pack|mxfp4-pack|mxfp8)-quantized|mixed-precision)",
-    "modelopt": r"fp8(_per_channel_per_token)?|mxfp8|(w4a16_|w4a8_)?(nv|mx)fp4(_fp8)?|nvfp4_awq|w8a16|mixed_precision",
+    **dict.fromkeys(("fp8", "mxfp8", "fbgemm_fp8", "mxfp4"), ("", "")),
+    "quanto": ("weights weights_dtype", r"|int8|float8"),
+    "awq": ("checkpoint_format version format", r"|gemm"),
+    "gptq": ("checkpoint_format format", r"|gptq|gptq_v2"),
+    "auto-round": ("packing_format", r"auto_round(:auto_gptq|:auto_awq|:gptqmodel)?"),
+    "compressed-tensors": ("format", r"|mixed-precision|(int|float|naive|pack|nvfp4-pack|mxfp4-pack|mxfp8)-quantized"),
+    "modelopt": (
+        "quant_algo quant_type",
+        r"|mixed_precision|fp8|fp8_per_channel_per_token|mxfp8|w8a16|nvfp4_awq|(w4a16_|w4a8_)?(nv|mx)fp4(_fp8)?",
+    ),
 }
-"""The methods that are read, and which of their formats. One that a config does not name is the method's default."""
+"""The methods that are read. For each, the keys that may name its format, and those formats that are read."""
 _NEED_THEIR_LIBRARY = ("transform_config", "rotation_config", "rotation", "adapter")
 """Settings under which a layer computes more than a product with its weight."""
 _ZEROS_AS_THEY_ARE = ("gptq_v2", "auto_round", "auto_round:gptqmodel")
@@ -54,7 +53,7 @@ def stated_in(config: Any) -> Stated:
         return Stated()
     try:
         return _stated(config)
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, TypeError, ValueError, OverflowError):
         return Stated("malformed", "a malformed quantization_config")
 
 
@@ -80,15 +79,16 @@ def _stated(config: Mapping[str, Any]) -> Stated:
     method = _method(config)
     groups = list((config.get("config_groups") or {}).values())
     weights = [config, *(group.get("weights") or {} for group in groups)]
-    named = [_word(config[key]) for key in _FORMAT_KEYS if isinstance(config.get(key), str)][:1]
-    formats = named + [_word(group["format"]) for group in groups if group.get("format") not in (None, "dense")]
+    keys = _FORMATS[method][0].split() if method in _FORMATS else []
+    formats = [next((_word(config[key]) for key in keys if config.get(key)), "")]
+    formats += [_word(group["format"]) for group in groups if group.get("format") not in (None, "dense")]
     blocks = [settings.get(key) for settings in weights for key in ("weight_block_size", "block_structure")]
     blocks += [(1, size) for settings in weights if (size := settings.get("group_size") or 0) > 0]
     sides = [block.split("x") if isinstance(block, str) else block for block in blocks if block]
     bits = frozenset(int(count) for settings in weights if (count := settings.get("bits") or settings.get("num_bits")))
     return Stated(
         method,
-        _unread(config, method, formats, bits),
+        _unread(config, method, formats, bits) if method in _FORMATS else repr(method),
         tuple((int(rows), int(columns)) for rows, columns in sides),
         bits,
         not set(formats) & set(_ZEROS_AS_THEY_ARE) if method in ("gptq", "auto-round") else None,
@@ -111,15 +111,13 @@ def _word(value: Any) -> str:
 
 
 def _unread(config: Mapping[str, Any], method: str, formats: list[str], bits: frozenset[int]) -> str | None:
-    if method not in _FORMATS:
-        return repr(method)
-    details = [f"in the format {name!r}" for name in formats if not re.fullmatch(_FORMATS[method], name)]
+    details = [
+        f"in the format {name or 'unnamed'!r}" for name in formats if not re.fullmatch(_FORMATS[method][1], name)
+    ]
     details += [f"at {count} bits" for count in sorted(bits.difference(BITS))]
     details += [f"with a {key!r}" for key in _NEED_THEIR_LIBRARY if config.get(key)]
     if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         details.append(f"with the sparsity {sparsity!r}")
-    if method == "quanto" and (kind := config.get("weights") or config.get("weights_dtype")) in ("int2", "int4"):
-        details.append(f"in {kind}")
     if method == "auto-round" and (kind := config.get("data_type", "int")) != "int":
         details.append(f"in {kind!r}")
     if method == "awq" and bits - {4}:

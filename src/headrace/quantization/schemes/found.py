@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from headrace.errors import CheckpointError
 from headrace.quantization.description import ALL, Expr, Format, Plane
 from headrace.quantization.packed import Packed
 from headrace.quantization.schemes.config import Stated
@@ -24,7 +25,7 @@ _format = functools.cache(Format)
 
 @dataclass
 class Found:
-    """Whatever does not fit raises a `ValueError` that can follow the weight's name."""
+    """Whatever does not fit raises an error whose text can follow the weight's name."""
 
     name: str
     tensors: Mapping[str, torch.Tensor]
@@ -63,10 +64,10 @@ class Found:
         """Read now, so only for small tensors."""
         return self.source(role).read().clone().view(self.dtype(role))
 
-    def plane(self, of: str | Source, nbytes: int, columns: int = 1, rows: int = 1) -> Plane:
+    def plane(self, of: str | Source, nbytes: int, columns: int = 1, rows: int = 1, lines: int = 1) -> Plane:
         """The format's next plane, from a role's tensor or from another source."""
         self.inputs.append(self.source(of) if isinstance(of, str) else of)
-        return Plane(len(self.inputs) - 1, nbytes, columns, rows)
+        return Plane(len(self.inputs) - 1, nbytes, columns, rows, lines)
 
     def number(self, role: str, columns: int = 1, rows: int = 1) -> Expr:
         """The element of a tensor that has one for every `rows` by `columns` values. Scales in uint8 are exponents."""
@@ -104,5 +105,9 @@ def _side(size: int, count: int, stated: set[int]) -> int:
     choices = sorted(fitting & (stated or {_USUAL_BLOCK}) or fitting)
     if len(choices) == 1:
         return choices[0]
-    doubt = f", for blocks of {' or '.join(map(str, choices))}, and no config says which" if choices else ""
-    raise ValueError(f"has {count} scales along a side of {size}{doubt}")
+    if not choices:
+        raise ValueError(f"has {count} scales along a side of {size}")
+    raise CheckpointError(
+        f"has {count} scales along a side of {size}, for blocks of {' or '.join(map(str, choices))}. "
+        "Put its config.json beside it, whose quantization_config says which."
+    )

@@ -1,14 +1,11 @@
-"""How the bytes of each scheme lie: from the tensors that were found for a weight to the weight, still packed."""
+"""The layouts of 8-bit and fp4 codes. Each takes the tensors that were found, and gives the weight, still packed."""
 
 import math
-from functools import partial
 
 import torch
 
-from headrace.quantization.description import ALL, Expr, Plane, column, lookup, row
+from headrace.quantization.description import ALL, Expr, column, lookup, row
 from headrace.quantization.ggml import TWICE_E2M1
-from headrace.quantization.schemes import transposed
-from headrace.quantization.schemes.config import BITS
 from headrace.quantization.schemes.found import Found
 from headrace.quantization.schemes.rotated import Rotated
 
@@ -69,62 +66,6 @@ def nvfp4(found: Found, comfy: bool = False, divide: bool = False) -> torch.Tens
     return found.weight(value, shape)
 
 
-def compressed_integers(found: Found) -> torch.Tensor:
-    """Codes have half their range added, and so have zero points, whose words run down the columns."""
-    rows, words = found.sides("codes")
-    found.expect("shape", 2)
-    columns = int(found.values("shape")[1])
-    if not columns:  # The stand-in for a file that has not been downloaded holds only zeros.
-        if len(found.stated.bits) != 1:
-            raise ValueError("keeps its shape in the file's data, which has not been downloaded")
-        columns = words * 32 // min(found.stated.bits)
-    bits, grid = _bits(words * 32 / columns), found.shape("scales")
-    block, in_a_word = found.block((rows, columns), grid), 32 // bits
-    code = found.plane("codes", 1, 8 // bits).fields(0, bits, column(8 // bits))
-    span, group = _groups(found, columns, block[0])
-    count = 1 if group is None else grid[-1]
-    at = 0 if group is None else group
-    scale = found.plane("scales", count * found.dtype("scales").itemsize, span, block[1])
-    zero: Expr | int = 1 << bits - 1
-    if "zeros" in found.tensors and found.dtype("zeros") == torch.int8:  # Older releases did not pack them.
-        found.expect("zeros", *grid)
-        zero += found.plane("zeros", count, span, block[1]).integer(at, signed=True)
-    elif "zeros" in found.tensors:
-        found.expect("zeros", -(-rows // in_a_word), found.sides("scales")[1])
-        found.expect("scales", rows, grid[1])
-        zero = found.plane("zeros", 4 * count, span, in_a_word).integer(at * 4, 4).bits(row(in_a_word) * bits, bits)
-    return found.weight((code - zero) * _element(scale, found.dtype("scales"), at), (rows, columns))
-
-
-def awq_or_gptq(found: Found) -> torch.Tensor:
-    """Both store the transpose. AWQ packs a word with 8 outputs of one input, and GPTQ with inputs of one output."""
-    (count, rows), (height, width) = found.sides("scales"), found.sides("codes")
-    bits, dtype = _bits(found.sides("zeros")[1] * 32 / rows), found.dtype("scales")
-    found.expect("zeros", count, rows * bits // 32)
-    if width == rows:
-        if found.stated.zeros_less_one is None:
-            raise ValueError(
-                "is in GPTQ, whose versions only the config tells apart, and there is none. Name the checkpoint "
-                "by its path, with config.json or quantize_config.json beside it"
-            )
-        columns, turn_codes = height * 32 // bits, partial(transposed.elements, dtype=torch.int32)
-        turn_zeros = partial(transposed.zeros_of_gptq, bits=bits, less_one=found.stated.zeros_less_one)
-    elif width * 8 == rows and bits == 4 and height % 8 == 0:
-        columns, turn_codes, turn_zeros = height, partial(transposed.codes_of_awq), partial(transposed.zeros_of_awq)
-    else:
-        raise ValueError(f"has codes of shape {(height, width)} and scales of {(count, rows)}, unlike GPTQ or AWQ GEMM")
-    codes = transposed.Transposed(found.source("codes"), turn_codes, rows, columns * bits // 8)
-    turn_scales = partial(transposed.elements, dtype=dtype)
-    scales = transposed.Transposed(found.source("scales"), turn_scales, rows, count * dtype.itemsize)
-    zeros = transposed.Transposed(found.source("zeros"), turn_zeros, rows, count)
-
-    code = found.plane(codes, 1, 8 // bits).fields(0, bits, column(8 // bits))
-    span, group = _groups(found, columns, found.block((rows, columns), (rows, count))[0])
-    count, at = (1, 0) if group is None else (count, group)
-    scale = _element(found.plane(scales, count * dtype.itemsize, span), dtype, at)
-    return found.weight((code - found.plane(zeros, count, span).integer(at)) * scale, (rows, columns))
-
-
 def _twice_fp4(found: Found, high_first: bool = False) -> Expr:
     """Twice an e2m1 number is an integer, with which kernels are quicker."""
     return lookup(TWICE_E2M1, found.plane("codes", 1, 2).fields(0, 4, 1 - column(2) if high_first else column(2)))
@@ -142,27 +83,3 @@ def _group_scale(found: Found, shape: tuple[int, int], size: int, dtype: torch.d
     found.expect("scales", -(-rows // 128) * 128, -(-count // 4) * 4)
     at = row(32) * 16 + row(128) // 32 * 4 + column(4 * size) // size
     return found.plane("scales", 512, 4 * size, 128).real(dtype, at)
-
-
-def _bits(count: float) -> int:
-    if count not in BITS:
-        raise ValueError(f"has {count:.3g} bits for a value, where {', '.join(map(str, BITS))} are possible")
-    return int(count)
-
-
-def _groups(found: Found, columns: int, size: int) -> tuple[int, Expr | None]:
-    """The columns that a cell of scales spans. With act-order that is all, and an index names each column's group."""
-    if "groups" not in found.tensors:
-        return size, None
-    found.expect("groups", columns)
-    groups, in_order = found.values("groups"), torch.arange(columns, dtype=torch.int32, device="cpu") // size
-    if torch.equal(groups, in_order) or groups.max() <= 0:  # The latter was never filled in, or not downloaded.
-        return size, None
-    count = -(-columns // size)
-    if groups.min() < 0 or groups.max() >= count:
-        raise ValueError(f"has an index that names groups besides its {count}")
-    return ALL, found.plane("groups", 4, 1, ALL).integer(0, 2) % count
-
-
-def _element(plane: Plane, dtype: torch.dtype, index: Expr | int) -> Expr:
-    return plane.real(dtype, index * dtype.itemsize)

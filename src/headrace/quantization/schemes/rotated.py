@@ -1,5 +1,6 @@
 """ComfyUI's rotated int8 (ConvRot): groups of columns were multiplied by a Hadamard matrix that is its own inverse."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,8 @@ from headrace.quantization.description import ALL
 from headrace.quantization.packed import ByRows, aligned
 from headrace.quantization.schemes.found import Found
 from headrace.tensors.source import Source, values_at_a_time
+
+_IN_CACHE = 1 << 16
 
 
 class Rotated(ByRows):
@@ -39,19 +42,27 @@ class Rotated(ByRows):
     def make_rows(self, out: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
         codes = inputs[0].view(torch.int8).view(out.shape)
         scales = aligned(inputs[1], self.scale_dtype).float()[:, None].expand(len(out), 1)
-        step = max(values_at_a_time(out.device) // self.columns, 1)
+        step = max((_IN_CACHE if out.is_cpu else values_at_a_time(out.device)) // self.columns, 1)
         for rows, some_codes, some_scales in zip(out.split(step), codes.split(step), scales.split(step), strict=True):
             rows.copy_(_rotate(some_codes.float(), self.size).mul_(some_scales))
 
 
 def _rotate(values: torch.Tensor, size: int) -> torch.Tensor:
-    """The matrix is a Kronecker power of one of 4 by 4, which takes each value's mirror image from half their sum.
+    """The matrix is a Kronecker power, so products with its small factors do the same in far fewer operations.
 
-    On codes every step is exact, so the result is the same on every device, however the rows are divided.
+    On codes every sum is exact, so the result is the same on every device, however the rows are divided.
     """
     apart = 1
-    while apart < size:
-        fours = values.view(-1, 4, apart)
-        values = fours.flip(1).sub_(fours.sum(1, keepdim=True), alpha=0.5).neg_().view(values.shape)
-        apart *= 4
+    with torch.autocast(values.device.type, enabled=False):
+        while apart < size:
+            factor = _factor(min(size // apart, 16), values.device)
+            mixed = values.view(-1, len(factor), apart).transpose(1, 2).reshape(-1, len(factor)) @ factor
+            values = mixed.view(-1, apart, len(factor)).transpose(1, 2).reshape(values.shape)
+            apart *= len(factor)
     return values
+
+
+@functools.cache
+def _factor(size: int, device: torch.device) -> torch.Tensor:
+    four = 0.5 - torch.eye(4, dtype=torch.float32, device="cpu").flip(0)
+    return (four if size == 4 else torch.kron(four, four)).to(device)

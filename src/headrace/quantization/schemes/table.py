@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from headrace.quantization.schemes import layouts
+from headrace.quantization.schemes import integers, layouts
 from headrace.quantization.schemes.comfy import PLAIN_FP8
 from headrace.quantization.schemes.found import Found
 
@@ -138,7 +138,7 @@ SCHEMES = (
     ),
     Scheme(
         "compressed-tensors' integers",
-        layouts.compressed_integers,
+        integers.compressed,
         codes=Part("{}_packed", INT32),
         scales=Part("{}_scale", WIDE),
         shape=Part("{}_shape", (torch.int64, torch.int32)),
@@ -147,7 +147,7 @@ SCHEMES = (
     ),
     Scheme(
         "AWQ or GPTQ",
-        layouts.awq_or_gptq,
+        integers.awq_or_gptq,
         codes=Part("qweight", INT32),
         scales=Part("scales", WIDE),
         zeros=Part("qzeros", INT32),

@@ -1,12 +1,15 @@
 """AWQ and GPTQ store a weight's transpose. These turn it back as it is read, still packed, for the usual kernels.
 
-Each function takes all the stored bytes, and returns those from `first` to `last` of the weight's `rows`.
+Each function takes all the stored elements, and returns the part from `first` to `last` of the weight's `rows`, in any
+dtype and with any strides.
 """
 
 from collections.abc import Callable, Sequence
 
 import torch
 
+from headrace.quantization.packed import aligned
+from headrace.tensors.layout import empty_bytes
 from headrace.tensors.source import PART, Source, values_at_a_time
 
 _WHOLE_WORDS = 16
@@ -14,15 +17,19 @@ _WHOLE_WORDS = 16
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 """Which of a word's nibbles holds each of its eight outputs."""
 
+Turn = Callable[[torch.Tensor, int, int, int], torch.Tensor]
+
 
 class Transposed(Source):
-    """`rows` of `width` bytes, which `make_rows` makes from another source."""
+    """`rows` of `width` bytes, which `turn` makes from another source."""
 
     def __init__(
-        self, stored: Source, make_rows: Callable[[torch.Tensor, int, int, int], torch.Tensor], rows: int, width: int
+        self, stored: Source, rows: int, turn: Turn | None = None, dtype: torch.dtype = torch.int32, width: int = 0
     ) -> None:
-        self.inputs, self.make_rows, self.rows, self.width = (stored,), make_rows, rows, width
-        self.start, self.nbytes = 0, rows * width
+        """Without `turn`, the stored elements of `dtype` are only transposed. Without `width`, the size stays."""
+        self.inputs, self.rows, self.turn, self.dtype = (stored,), rows, turn or _elements, dtype
+        self.width = width or stored.nbytes // rows
+        self.start, self.nbytes = 0, rows * self.width
 
     def slice(self, start: int, nbytes: int) -> "Transposed | None":
         """A row has bytes all over the stored source, so a slice reads all of that. A large one is not cut up."""
@@ -33,42 +40,43 @@ class Transposed(Source):
         return part
 
     def make(self, out: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
-        stored, end = inputs[0], self.start + self.nbytes
-        stored = stored.clone() if (stored.data_ptr() | int(stored.storage_offset())) % 8 else stored
-        step = max(values_at_a_time(out.device) // self.width // _WHOLE_WORDS, 1) * _WHOLE_WORDS
-        for first in range(self.start // self.width // _WHOLE_WORDS * _WHOLE_WORDS, -(-end // self.width), step):
-            made = self.make_rows(stored, first, min(first + step, self.rows), self.rows).reshape(-1).view(torch.uint8)
-            at = first * self.width
-            wanted = made[max(self.start - at, 0) : end - at]
-            out[max(at - self.start, 0) :][: len(wanted)].copy_(wanted)
+        is_whole = self.nbytes == self.rows * self.width and not (out.data_ptr() | int(out.storage_offset())) % 4
+        whole = out if is_whole else empty_bytes(self.rows * self.width, out.device)
+        step = max(values_at_a_time(out.device) * 4 // self.width // _WHOLE_WORDS, 1) * _WHOLE_WORDS
+        stored = aligned(inputs[0], self.dtype)
+        for first in range(0, self.rows, step):
+            last = min(first + step, self.rows)
+            turned = self.turn(stored, first, last, self.rows)
+            whole[first * self.width : last * self.width].view(turned.dtype).view(turned.shape).copy_(turned)
+        if not is_whole:
+            out.copy_(whole[self.start : self.start + self.nbytes])
 
 
-def elements(stored: torch.Tensor, first: int, last: int, rows: int, dtype: torch.dtype) -> torch.Tensor:
-    return stored.view(dtype).view(-1, rows)[:, first:last].t().clone(memory_format=torch.contiguous_format)
+def _elements(stored: torch.Tensor, first: int, last: int, rows: int) -> torch.Tensor:
+    return stored.view(-1, rows)[:, first:last].t()
 
 
-def zeros_of_gptq(stored: torch.Tensor, first: int, last: int, rows: int, bits: int, less_one: bool) -> torch.Tensor:
-    words = stored.view(torch.int32).view(-1, rows * bits // 32)[:, first * bits // 32 : last * bits // 32]
-    if less_one:  # The ones were taken from whole words, so a zero point of 0 has borrowed from its neighbour.
-        words = words + 0xFFFFFFFF // ((1 << bits) - 1)
-    return _fields(words, bits).flatten(1).t().contiguous()
+def zeros_of_gptq(stored: torch.Tensor, first: int, last: int, rows: int, bits: int, taken: int) -> torch.Tensor:
+    words = stored.view(-1, rows * bits // 32)[:, first * bits // 32 : last * bits // 32]
+    return _fields(words + taken, bits).flatten(1).t()
 
 
 def zeros_of_awq(stored: torch.Tensor, first: int, last: int, rows: int) -> torch.Tensor:
-    nibbles = _fields(stored.view(torch.int32).view(-1, rows // 8)[:, first // 8 : last // 8], 4)
-    return torch.stack([nibbles[..., place] for place in _AWQ_ORDER], -1).flatten(1).t().contiguous()
+    nibbles = _fields(stored.view(-1, rows // 8)[:, first // 8 : last // 8], 4)
+    return torch.stack([nibbles[..., place] for place in _AWQ_ORDER], -1).flatten(1).t()
 
 
 def codes_of_awq(stored: torch.Tensor, first: int, last: int, rows: int) -> torch.Tensor:
     """The words of eight inputs make a square of nibbles, which three rounds of swaps transpose."""
-    squares = stored.view(torch.int32).view(-1, 8, rows // 8)[:, :, first // 8 : last // 8]
+    squares = stored.view(-1, 8, rows // 8)[:, :, first // 8 : last // 8]
     squares = squares.clone(memory_format=torch.contiguous_format)
     for apart, mask in ((1, 0x0F0F0F0F), (2, 0x00FF00FF), (4, 0x0000FFFF)):
         upper, lower = squares.view(-1, 2, apart * squares.shape[2]).unbind(1)
         swapped = (upper >> 4 * apart).bitwise_xor_(lower).bitwise_and_(mask)
         lower.bitwise_xor_(swapped)
         upper.bitwise_xor_(swapped.bitwise_left_shift_(4 * apart))
-    return squares.view(len(squares), 2, 4, -1).permute(3, 2, 1, 0).contiguous()
+    by_nibble = squares.flatten(1).t().contiguous()  # Two plain copies are far quicker than one that does both.
+    return by_nibble.view(2, 4, -1, len(squares)).permute(2, 1, 0, 3)
 
 
 def _fields(words: torch.Tensor, bits: int) -> torch.Tensor:
