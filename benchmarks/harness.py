@@ -4,7 +4,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
 from benchmarks import machine
@@ -24,21 +24,21 @@ def measure(workload: Workload, directory: Path) -> Run:
             run.notes.append(f"{contender.name}: skipped, for lack of {', '.join(missing)}.")
         else:
             present.append(contender)
-    if workload.in_turn:
-        for contender in present * workload.rounds:
-            _play(run, [contender], 1, directory)
-    else:
-        _play(run, present, workload.rounds, directory)
+    with _holding(run) if workload.free else nullcontext() as holder:
+        if workload.in_turn:
+            for contender in present * workload.rounds:
+                _play(run, [contender], 1, directory, holder)
+        else:
+            _play(run, present, workload.rounds, directory, holder)
     return run
 
 
-def _play(run: Run, contenders: Sequence[Contender], rounds: int, directory: Path) -> None:
+def _play(run: Run, contenders: Sequence[Contender], rounds: int, directory: Path, holder: Holder | None) -> None:
     """Starts the contenders together, and interleaves them."""
     _say(f"loading {', '.join(contender.name for contender in contenders)}")
     for model in {run.workload.model, *(contender.model for contender in run.workload.contenders)} - {None}:
         machine.drop_cache(model.files)
     with ExitStack() as stack:
-        holder = stack.enter_context(_holding(run)) if run.workload.free else None
         players = {
             contender.name: stack.enter_context(closing(Worker(run.workload, contender, directory)))
             for contender in contenders

@@ -4,6 +4,7 @@ import mmap
 import select
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import psutil
@@ -36,15 +37,19 @@ def _hold(free: int, reserve: int) -> None:
         pieces.append(mmap.mmap(-1, PIECE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE))
     print(len(pieces) * PIECE_BYTES, flush=True)
     watched = None
-    while psutil.virtual_memory().available > reserve:
+    while True:
         if select.select([sys.stdin], [], [], POLL_SECONDS)[0]:
             if not (line := sys.stdin.readline()):
                 return
             watched = psutil.Process(int(line))
-    if watched:
-        with suppress(psutil.NoSuchProcess):
-            watched.kill()
-    print("out of memory")
+        if psutil.virtual_memory().available < reserve:
+            print("out of memory", flush=True)
+            if watched is None:  # Some other program took it, so the machine needs this memory back.
+                return
+            with suppress(psutil.NoSuchProcess):
+                watched.kill()
+            watched = None
+            time.sleep(1)  # For its memory to come back.
 
 
 if __name__ == "__main__":
