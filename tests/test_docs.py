@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import doc_stand_ins
 import huggingface_hub.constants
@@ -28,6 +29,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 PAGES_NOT_RUN = {
+    "server.md": "it needs a server beside its client, so server/test_api.py runs it",
     "ranks.md": "it needs several processes, so test_ranks.py runs it",
     "platforms.md": "it needs two GPUs, so gpu/test_second_gpu.py runs it",
 }
@@ -93,6 +95,12 @@ def run_command(words):
         case ["headrace", "exec", *_] if "--help" not in words:  # It takes over its process.
             result = subprocess.run([sys.executable, "-m", *words], capture_output=True, text=True, timeout=120)
             assert result.returncode == 0 and result.stdout, result.stderr
+        case ["headrace", "serve", *arguments] if "--help" not in words:  # It gets ready, and then ends.
+            with mock.patch("headrace.server.service.Service.run"):
+                result = CliRunner().invoke(app, ["serve", *arguments, "--port", "0"], catch_exceptions=False)
+            assert result.exit_code == 0 and "Serving" in result.stderr, result.output
+        case [*command, "<", _]:
+            run_command(command)
         case ["headrace", *arguments]:
             result = CliRunner().invoke(app, arguments, input="hello\n", catch_exceptions=False)
             assert result.exit_code == 0, result.output
