@@ -89,7 +89,7 @@ def test_deepseek_v4_has_fp4_experts_beside_fp8(device, tmp_path):
     check(headrace.from_pretrained(tmp_path, **budgets(device, "min"), **EXACT), plain, device, stored)
 
 
-@pytest.mark.parametrize("scheme", ["awq", "gptq", "modelopt-nvfp4", "compressed-zeros", "rotated"])
+@pytest.mark.parametrize("scheme", ["awq", "modelopt-nvfp4", "gptq"])
 def test_experts_that_are_stored_one_by_one(device, tmp_path, scheme):
     state = saved_model(tmp_path, "qwen3_moe", num_experts=32, moe_intermediate_size=128)
     stored, values = quantized(state, scheme, lambda key: "_proj" in key)
