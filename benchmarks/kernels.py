@@ -62,6 +62,8 @@ class Ggml:
         self.library = ctypes.CDLL(str(next(folder.glob("*ggml-cpu.*"))))
         if not any(self.call(f"cpu_has_{name}", returns=c_int) for name in ("avx2", "neon")):
             raise SystemExit("This llama.cpp has no vector instructions. Build it with: pip install llama-cpp-python")
+        self.ignore = ctypes.CFUNCTYPE(None, c_int, c_void_p, c_void_p)(lambda *_: None)
+        self.call("log_set", self.ignore, None)
         self.backend = self.call("backend_cpu_init")
         self.call("backend_cpu_set_n_threads", self.backend, torch.get_num_threads())
         self.device = self.call("backend_get_device", self.backend)

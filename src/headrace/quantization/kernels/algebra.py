@@ -41,8 +41,18 @@ def bounds(expr: Expr) -> tuple[int, int]:
     return min(corners), max(corners)
 
 
+def less(integer: Expr, amount: int) -> Expr:
+    """`integer - amount`, at no cost if it comes from a table."""
+    if integer.op == "lookup" and integer.data.width == 1:
+        return lookup(integer.data.values - amount, integer.args[0])
+    return integer - amount
+
+
 class Affine(NamedTuple):
-    """`code * scale + offset`, in which groups of columns share a scale and an offset. It may round differently."""
+    """`code * scale + offset`, in which groups of columns share a scale and an offset. It may round differently.
+
+    An e4m3 code becomes the operation "e4m3/256", which takes NaN for a number: a product has to look out for it.
+    """
 
     code: Expr
     scale: Expr
@@ -57,10 +67,8 @@ class Affine(NamedTuple):
             return None
         if low >= 0 and high <= 255:
             return self
-        code, shift = self.code - low, self.scale * low
-        if self.code.op == "lookup" and self.code.data.width == 1:
-            code = lookup(self.code.data.values - low, self.code.args[0])
-        return Affine(code, self.scale, shift if self.offset is None else self.offset + shift)
+        shift = self.scale * low
+        return Affine(less(self.code, low), self.scale, shift if self.offset is None else self.offset + shift)
 
 
 @functools.cache

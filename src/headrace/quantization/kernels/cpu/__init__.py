@@ -21,6 +21,8 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 FEW_IN_INTEGERS, FEW_IN_FLOATS = 20, 12
 """Up to this many tokens, a product is fused. With more, it pays to dequantize tiles."""
 SCRATCH_BYTES = 16 << 20
+MOST_TILES = 64
+"""Each thread has one in the scratch memory."""
 SMALLEST_TASK = 1 << 16
 """In weights. Less is not worth waking a thread."""
 
@@ -62,8 +64,8 @@ def _plan(segment: Segment, offsets: Sequence[int], **fields: int) -> "array[int
 
 
 @functools.cache
-def _shape(format: Format, columns: int, target: Target | None, integers: bool = False) -> decode.Shape | None:
-    return target and decode.shape_for(format, columns, target, integers)
+def _shape(format: Format, columns: int, target: Target | None, use: decode.Use = "in order") -> decode.Shape | None:
+    return target and decode.shape_for(format, columns, target, use)
 
 
 class _Product:
@@ -72,8 +74,8 @@ class _Product:
     def __init__(self, target: Target, matrix: Matrix, start: int, segment: Segment, dtype: torch.dtype) -> None:
         self.target, self.dtype, self.transposed, self.format = target, dtype, matrix.transposed, segment.format
         self.outputs, self.inputs = (segment.columns, segment.rows) if self.transposed else segment[1:3]
-        self.shape = _shape(segment.format, segment.columns, target, dtype.itemsize == 2)
-        self.tile_shape = _shape(segment.format, segment.columns, target)
+        self.shape = _shape(segment.format, segment.columns, target, "integers" if dtype.itemsize == 2 else "floats")
+        self.tile_shape = _shape(segment.format, segment.columns, target, "in order" if self.transposed else "floats")
         self.few = 0 if self.transposed else FEW_IN_INTEGERS if self.shape.group else FEW_IN_FLOATS
         self.token_bytes = -(-self.shape.token_bytes(segment.columns) // 64) * 64
         self.order = array("i", b"" if self.transposed else matrix.order or b"")[start : start + segment.rows]
@@ -117,9 +119,10 @@ class _Product:
     def tiled(self, x: Tensor, groups: Sequence[Group], out: Tensor, bias: int) -> None:
         if not self.plan[place := PLAN.index("dequantize")]:
             self.plan[place] = kernel(decode.write_dequantize, self.target, self.format, self.tile_shape)
-        job, threads = _job(jobs.write_tiled, self.target, self.dtype, self.transposed), torch.get_num_threads()
+        job = _job(jobs.write_tiled, self.target, self.dtype, self.transposed, self.tile_shape.order)
+        threads, sums_bytes = min(torch.get_num_threads(), MOST_TILES), jobs.sums_bytes(self.transposed)
         panel, token_bytes = self.target.lanes // 2, 4 * self.inputs
-        room = (SCRATCH_BYTES - threads * jobs.TILE_BYTES) // (token_bytes + threads * 4 * jobs.WIDEST)
+        room = (SCRATCH_BYTES - threads * jobs.TILE_BYTES) // (token_bytes + threads * sums_bytes)
         limit = max(min(room, 512) // panel, 1) * panel
         pieces = [
             (packed, at, min(at + limit, end)) for packed, start, end in groups for at in range(start, end, limit)
@@ -130,7 +133,7 @@ class _Product:
                 batch.append((*pieces.pop(), tokens))
                 tokens += padded
             most = max(end - start for _, start, end, _ in batch)
-            own = threads * jobs.thread_bytes(-(-most // panel) * panel)
+            own = threads * (jobs.TILE_BYTES + -(-most // panel) * panel * sums_bytes)
             records = b"".join(_pack_group(data.data_ptr(), *span, own + at * token_bytes) for data, *span, at in batch)
             share = -(-self.outputs * len(batch) // (8 * threads * 24)) * 24
             chunk = STEP if self.transposed else min(share, jobs.TILE_ROWS)

@@ -9,16 +9,16 @@ import math
 import operator
 from collections.abc import Iterator
 from functools import reduce
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from headrace.quantization.description import Expr, Format, constant
+from headrace.quantization.description import Expr, Format
 from headrace.quantization.kernels.algebra import affine, is_shared
 from headrace.quantization.kernels.cpu.compiler import Target
 from headrace.quantization.kernels.cpu.ir import Code, Record, Value, Variable
-from headrace.quantization.kernels.cpu.lanes import Columns, Shared, Step, can_evaluate, from_bits
+from headrace.quantization.kernels.cpu.lanes import Columns, Shared, Step, can_evaluate, from_bits, interleaved
 
 STEP = 256
 """The columns that a loop decodes at a time. What is left of a row is decoded a unit at a time."""
@@ -35,42 +35,58 @@ AHEAD = 2048
 """How many bytes ahead a product prefetches. The CPU's own prefetcher stops at the end of each page."""
 
 
+Use = Literal["in order", "floats", "integers"]
+"""Dequantizing for others to read, or products, for which any order of the columns will do."""
+
+
 class Shape(NamedTuple):
-    """How a row is divided, which the activations are arranged to match."""
+    """How a row is divided and ordered, which the activations are arranged to match."""
 
     unit: int
     """Rows must be a multiple of this many columns."""
     lanes: int
     """The codes that are decoded at once."""
-    group: int = 0
-    """In integers: the columns that share a scale. 0 for a product in floats."""
     stride: int = 1
-    """In integers: lanes are this many columns apart, where adjacent columns share a byte."""
+    """Their columns are this far apart, where adjacent columns share a byte."""
+    ways: int = 1
+    """They are decoded as bytes, and used in lanes this many times as wide: first each lane's low byte, and so on."""
+    group: int = 0
+    """For a product in integers, the columns that share a scale."""
 
     def vectors(self, size: int) -> list[Columns]:
         span = self.lanes * self.stride
         return [tuple(range(at + n, at + span, self.stride)) for at in range(0, size, span) for n in range(self.stride)]
+
+    @property
+    def order(self) -> Columns:
+        """That in which the first columns are used. The others follow in the same way."""
+        vectors = self.vectors(self.lanes * self.stride)
+        return tuple(column for columns in vectors for column in interleaved(columns, self.ways))
 
     def token_bytes(self, columns: int) -> int:
         """In integers, a step has its int16 activations, then each group's scale, then each group's sum."""
         return 2 * columns + 8 * columns // self.group if self.group else 4 * columns
 
 
-def shape_for(format: Format, columns: int, target: Target, integers: bool = False) -> Shape | None:
-    """None if these kernels cannot decode such rows."""
+def shape_for(format: Format, columns: int, target: Target, use: Use) -> Shape | None:
+    """The quickest for a use, or None if these kernels cannot decode such rows."""
     if len(format.planes) > MOST_PLANES or not can_evaluate(format):
         return None
-    choices = [(0, 1)]
-    if integers and (form := affine(format.value).in_bytes()):
+    choices = [(1, 1, 0)]
+    if use != "in order" and (form := affine(format.value).in_bytes()):
         group = math.gcd(32, form.scale.span, form.offset.span if form.offset else 0)
         spans = [part.span for part in form.code.walk() if part.op == "read" and not is_shared(part)]
         has_grid = any(part.op == "lookup" and part.data.width > 1 for part in form.code.walk())
-        choices.insert(0, (group, 1 if has_grid else math.gcd(group // 4, *spans)))
-    for group, stride in choices:
+        stride = 1 if has_grid else math.gcd(group // 4, *spans)
+        if use == "integers":
+            choices.insert(0, (stride, 2, group))
+        elif affine(format.value).code.op != "read":  # A load widens plain bytes at no cost.
+            choices.insert(0, (stride, 4, 0))
+    for stride, ways, group in choices:
         for lanes in (target.lanes, 32):
             unit = math.lcm(lanes * stride, format.period[1])
             if STEP % unit == 0 and columns % unit == 0:
-                return Shape(unit, lanes, group, stride)
+                return Shape(unit, lanes, stride, ways, group)
     return None
 
 
@@ -116,8 +132,9 @@ def write_dequantize(code: Code, target: Target, format: Format, shape: Shape) -
         with code.loop(low, high) as row:
             line = out + (row - low) * pitch - 4 * start
             for step, index in segment.steps(row, start, end, ahead):
-                for columns in shape.vectors(step.size):
-                    (line + index * (4 * shape.unit) + 4 * columns[0]).store(step.floats(format.value, columns))
+                for number, columns in enumerate(shape.vectors(step.size)):
+                    values = step.floats(format.value, interleaved(columns, shape.ways))
+                    (line + index * (4 * shape.unit) + 4 * number * shape.lanes).store(values)
 
 
 def write_prepare(code: Code, target: Target, dtype: torch.dtype, shape: Shape) -> None:
@@ -127,12 +144,11 @@ def write_prepare(code: Code, target: Target, dtype: torch.dtype, shape: Shape) 
         def load(column: Value, lanes: int) -> Value:
             return from_bits((x + column * dtype.itemsize).load(f"i{8 * dtype.itemsize}", lanes), dtype)
 
+        span = len(shape.order)
         if not shape.group:
-            with code.loop(0, count, shape.lanes) as column:
-                (out + 4 * column).store(load(column, shape.lanes))
+            with code.loop(0, count, span) as column:
+                (out + 4 * column).store(load(column, span).pick(shape.order))
             return
-        span = shape.lanes * shape.stride
-        order = [column for columns in shape.vectors(span) for column in (*columns[::2], *columns[1::2])]
         for size, index in _pieces(code, shape.unit, count.like(0), count):
             record = out + index * shape.token_bytes(shape.unit)
             with code.loop(0, size, span) as column:
@@ -147,7 +163,7 @@ def write_prepare(code: Code, target: Target, dtype: torch.dtype, shape: Shape) 
                     at.store(scale)
                     (at + 4 * size // shape.group).store(integers.fold(operator.add).convert("sitofp", "float") * scale)
                     parts.append(integers.resize(16))
-                (record + 2 * column).store(code.join(parts).pick(order))
+                (record + 2 * column).store(code.join(parts).pick(shape.order))
 
 
 def write_dot(code: Code, target: Target, format: Format, shape: Shape, tokens: int) -> None:
@@ -175,15 +191,34 @@ Terms = Iterator[tuple[int, Value, Value]]
 
 def _in_floats(step: Step, format: Format, shape: Shape, records: list[Value]) -> Terms:
     form, width = affine(format.value), shape.lanes // 4
-    for columns in shape.vectors(step.size):
+    # A scale that many columns share is applied to their sum. An offset is not: it would cancel much of that sum.
+    run = math.gcd(form.scale.span, step.size)
+    late = form.offset is None and run >= (32 if len(records) == 1 else 128) and run >= len(shape.order)
+    sums: dict[tuple[int, int], Value] = {}
+    for number, columns in enumerate(shape.vectors(step.size)):
+        columns = interleaved(columns, shape.ways)
         values = step.floats(form.code, columns)
         if form.offset is not None:
             values = values.fma(step.floats(form.scale, columns), step.floats(form.offset, columns))
-        elif form.scale is not constant(1.0):
+        elif not late:
             values *= step.floats(form.scale, columns)
-        for start, part in zip(columns[::width], values.split(width), strict=True):
+        for at, part in enumerate(values.split(width)):
             for token, record in enumerate(records):
-                yield token, part, (record + 4 * start).load("float", width)
+                x = (record + 4 * (number * shape.lanes + at * width)).load("float", width)
+                key = token, at % 2 if run > 64 and len(records) == 1 else 0
+                if late:
+                    sums[key] = part.fma(x, sums[key]) if key in sums else part * x
+                else:
+                    yield token, part, x
+        if late and (number + 1) * shape.lanes % run == 0:
+            scale = step.floats(form.scale, columns).split(width)[0]
+            yield from ((token, total, scale) for (token, _), total in sums.items())
+            sums.clear()
+    if form.code.op == "e4m3/256":
+        codes = [step.integers(form.code.args[0], columns, 8) & 0x7F for columns in shape.vectors(step.size)]
+        found = reduce(Value.maximum, codes).compare("eq", 0x7F).resize(8).bitcast("i32")
+        nan = found.compare("ne", 0).resize(32, signed=True).bitcast("float")
+        yield from ((token, nan, nan) for token in range(len(records)))
 
 
 def _in_integers(step: Step, format: Format, shape: Shape, records: list[Value]) -> Terms:
@@ -211,7 +246,7 @@ def _in_integers(step: Step, format: Format, shape: Shape, records: list[Value])
             products = reduce(
                 operator.add, [_add_pairs(step.target, *pair) for pair in zip(halves, loaded, strict=True)]
             )
-            scale = scales[token].spread([column // shape.group for column in vectors[first][::4]])
+            scale = scales[token].spread([column // shape.group for column in vectors[first][::4]], width)
             yield token, products.convert("sitofp", "float"), scale
 
 

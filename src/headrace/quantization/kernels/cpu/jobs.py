@@ -6,12 +6,13 @@ Each output is computed by one thread in a fixed order, so a result does not dep
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from headrace.quantization.kernels.cpu.compiler import Target
 from headrace.quantization.kernels.cpu.decode import AHEAD, MOST_TOKENS, PLAN, STEP
 from headrace.quantization.kernels.cpu.ir import Code, Record, Value, Variable
-from headrace.quantization.kernels.cpu.lanes import from_bits, to_bits
+from headrace.quantization.kernels.cpu.lanes import Columns, from_bits, to_bits
 
 ARGUMENTS = ("plan", "x", "out", "bias", "count", "most", "chunk", "scratch", "threads", "not_finite")
 """Of a job. `count` groups follow, of at most `most` tokens. A task has `chunk` outputs of one group."""
@@ -24,13 +25,12 @@ SUMS = 12
 TILE_ROWS, TILE_PITCH = 96, 4 * STEP + 64
 """A tile of fp32 stays in the L2 cache. Its rows are padded, so that they do not compete for places in L1."""
 TILE_BYTES = TILE_ROWS * TILE_PITCH
-WIDEST = 22 * SUMS
-"""The most outputs of a task, with the padding of its last sums."""
+"""A thread's scratch memory has a tile, and then the sums of its task."""
 
 
-def thread_bytes(tokens: int) -> int:
-    """The scratch memory of a thread that multiplies tiles. It has a tile, and then the sums."""
-    return TILE_BYTES + 4 * WIDEST * tokens
+def sums_bytes(transposed: bool) -> int:
+    """For each token of a task."""
+    return 4 * (STEP + SUMS if transposed else TILE_ROWS)
 
 
 @contextmanager
@@ -123,8 +123,11 @@ def write_fused(code: Code, target: Target, dtype: torch.dtype) -> None:
         _run(code, job, "multiply", job.count * _count(plan.rows, job.chunk), job.threads)
 
 
-def write_tiled(code: Code, target: Target, dtype: torch.dtype, transposed: bool) -> None:
-    """For many tokens: exact tiles of fp32, times panels of activations that have a token in each lane."""
+def write_tiled(code: Code, target: Target, dtype: torch.dtype, transposed: bool, order: Columns) -> None:
+    """For many tokens: exact tiles of fp32, times panels of activations that have a token in each lane.
+
+    `order` is that of the first columns of a tile.
+    """
     width, size = target.lanes // 4, dtype.itemsize
     panel = 2 * width
     _write_finish(code, dtype)
@@ -139,14 +142,17 @@ def write_tiled(code: Code, target: Target, dtype: torch.dtype, transposed: bool
         group, first = _group(job, task // panels), task % panels * panel
         x, start, last = job.x, group.start + first, group.end - 1
         out = job.scratch + group.prepared + first * inputs * 4
-        with code.when(start.compare("sle", last)), code.loop(0, inputs, 64) as low, code.loop(0, panel) as lane:
-            line = x + (start + lane).minimum(last) * inputs * size
-            with code.loop(low, (low + 64).minimum(inputs)) as at:
-                (out + (at * panel + lane) * 4).store(from_bits((line + at * size).load(f"i{8 * size}"), dtype))
+        span = max(len(order), 64)
+        places = code.table(np.argsort([at + n for at in range(0, span, len(order)) for n in order]).astype(np.uint8))
+        with code.when(start.compare("sle", last)), code.loop(0, inputs, span) as low, code.loop(0, panel) as lane:
+            line = x + ((start + lane).minimum(last) * inputs + low) * size
+            with code.loop(0, (inputs - low).minimum(span)) as at:
+                place = low + (places + at).load("i8").resize(64)
+                (out + (place * panel + lane) * 4).store(from_bits((line + at * size).load(f"i{8 * size}"), dtype))
     with _worker(code, "multiply") as (job, plan, task, thread):
         outputs, inputs = sizes(plan)
         group, low, high = _task(job, task, outputs)
-        tile = job.scratch + thread * (_count(job.most, panel) * (4 * WIDEST * panel) + TILE_BYTES)
+        tile = job.scratch + thread * (_count(job.most, panel) * (sums_bytes(transposed) * panel) + TILE_BYTES)
         tokens, sums, depth = group.end - group.start, tile + TILE_BYTES, TILE_ROWS if transposed else STEP
         padded = _count(high - low, SUMS) * SUMS
         with code.loop(0, _count(tokens, panel) * padded) as at:

@@ -4,17 +4,23 @@ A row is decoded in steps, each a whole number of the format's periods. So the c
 code is written, and a read becomes a load and a fixed shuffle.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from headrace.quantization.description import OPERATORS, Expr, Format
-from headrace.quantization.kernels.algebra import bounds, is_shared
+from headrace.quantization.kernels.algebra import SHORTEST_GROUP, bounds, is_shared, less
 from headrace.quantization.kernels.cpu.compiler import Target
 from headrace.quantization.kernels.cpu.ir import Code, Value
 
 Columns = tuple[int, ...]
+
+
+def interleaved(columns: Columns, ways: int) -> Columns:
+    """Every `ways`th column from the first, then from the second, and so on."""
+    return tuple(column for start in range(ways) for column in columns[start::ways])
 
 
 def terms(expr: Expr) -> list[Expr]:
@@ -57,20 +63,26 @@ class Shared:
 
     def __init__(self, values: Value) -> None:
         self.code, self.values = values.code, values
+        self._spread: dict[Columns, Value] = {}
         if values.lanes > 1:
             self.address = self.code.stack(4 * values.lanes)
             self.address.store(values, volatile=True)
 
-    def spread(self, indexes: Sequence[int]) -> Value:
+    def spread(self, indexes: Sequence[int], width: int) -> Value:
+        """A lane for each index. A register has `width` of them."""
         if self.values.lanes == 1:
             return self.values.splat(len(indexes))
-        result = None
-        for index in dict.fromkeys(indexes):
-            one = (self.address + 4 * index).load("float", volatile=True).splat(len(indexes))
-            chosen = [lane + len(indexes) * (wanted == index) for lane, wanted in enumerate(indexes)]
-            result = one if result is None else result.pick(chosen, one)
-        assert result is not None
-        return result
+        parts = [tuple(indexes[start : start + width]) for start in range(0, len(indexes), width)]
+        for part in parts:
+            if part not in self._spread:
+                count = 1 << (min(part) ^ max(part)).bit_length()
+                first = min(part) // count * count
+                # Every run of `count` lanes gets them all, so each lane finds its own nearby.
+                copies = (self.address + 4 * first).load(*(("double", 1) if count == 2 else ("float", count)), True)
+                copies = copies.pick(lane % copies.lanes for lane in range(len(part) * copies.lanes // count))
+                chosen = [lane - lane % count + index - first for lane, index in enumerate(part)]
+                self._spread[part] = copies.bitcast("float").pick(chosen)
+        return self.code.join([self._spread[part] for part in parts])
 
 
 class Step:
@@ -85,12 +97,12 @@ class Step:
 
     def floats(self, expr: Expr, columns: Columns) -> Value:
         expr = expr.to_float()
-        if expr.is_static or not is_shared(expr) or len(columns) == 1 or columns[1] - columns[0] >= 16:
+        if expr.is_static or not is_shared(expr) or len(columns) == 1 or np.diff(sorted(columns)).min() >= SHORTEST_GROUP:
             return self._evaluate(expr, columns, 32)
-        span = np.gcd(expr.span, self.size)
+        span = math.gcd(expr.span, self.size)
         if expr not in self._shared:
             self._shared[expr] = Shared(self._evaluate(expr, tuple(range(0, self.size, span)), 32))
-        return self._shared[expr].spread([column // span for column in columns])
+        return self._shared[expr].spread([column // span for column in columns], len(columns) // 4)
 
     def integers(self, expr: Expr, columns: Columns, bits: int) -> Value:
         """The low `bits` of each value."""
@@ -117,6 +129,11 @@ class Step:
             return self._lookup(expr, columns)
         if expr.op == "round":
             return from_bits(to_bits(self.floats(first, columns), expr.data), expr.data)
+        if expr.op == "float" and columns != (ascending := tuple(sorted(columns))):
+            low, high = bounds(first)
+            if columns == interleaved(ascending, 4) and high - low < 256:  # Each byte of a word, without a shuffle.
+                words = self.integers(less(first, low), ascending, 8).bitcast("i32")
+                return (self.code.join([words >> 8 * byte & 255 for byte in range(4)]) + low).convert("sitofp", "float")
         if expr.op == "float":  # Bytes are decoded four times as many at once, but then they have to be widened.
             work = sum(part.op in ("read", "lookup") and not is_shared(part) for part in first.walk())
             bits, signed = _width(first) if work > 1 and len(columns) >= 32 and not is_shared(expr) else (32, True)
@@ -124,8 +141,9 @@ class Step:
         if expr.op == "e4m3/256" or expr.data == torch.float8_e4m3fn:
             # In the places of an fp16, the bits give the value over 256. Only those of NaN carry into bit 14.
             moved = self.integers(first, columns, 8).resize(16, signed=True) << 7 & 0xBFFF
-            values = from_bits(moved | (moved + 0x80) & 0x4000, torch.float16)
-            return values * 256 if expr.op == "bitcast" else values
+            if expr.op == "e4m3/256":
+                return from_bits(moved, torch.float16)
+            return from_bits(moved | (moved + 0x80) & 0x4000, torch.float16) * 256
         if expr.data == torch.float8_e5m2:
             return from_bits(self.integers(first, columns, 16) << 8, torch.float16)
         return from_bits(self.integers(first, columns, 8 * expr.data.itemsize), expr.data)
