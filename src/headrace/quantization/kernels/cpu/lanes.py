@@ -81,7 +81,10 @@ class Shared:
                 copies = (self.address + 4 * first).load(*(("double", 1) if count == 2 else ("float", count)), True)
                 copies = copies.pick(lane % copies.lanes for lane in range(len(part) * copies.lanes // count))
                 chosen = [lane - lane % count + index - first for lane, index in enumerate(part)]
-                self._spread[part] = copies.bitcast("float").pick(chosen)
+                copies = copies.bitcast("float")
+                if count > 1:  # Or LLVM would join the two shuffles into a slower one.
+                    copies = self.code.intrinsic(f"llvm.arithmetic.fence.v{len(part)}f32", "float", len(part), copies)
+                self._spread[part] = copies.pick(chosen)
         return self.code.join([self._spread[part] for part in parts])
 
 
