@@ -45,7 +45,9 @@ class Segment(NamedTuple):
         ]
 
     def planes(self, packed: torch.Tensor) -> list[torch.Tensor]:
-        return [packed[start:end] for start, end in zip(self.offsets, self.ends(), strict=True)]
+        if len(packed) < max(ends := self.ends()):
+            raise ValueError(f"{max(ends):,} bytes of {self.format.name} are needed, not {len(packed):,}.")
+        return [packed[start:end] for start, end in zip(self.offsets, ends, strict=True)]
 
 
 @dataclass(frozen=True)

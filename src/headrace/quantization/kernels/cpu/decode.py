@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from headrace.quantization.description import Expr, Format
-from headrace.quantization.kernels.algebra import affine, is_shared
+from headrace.quantization.kernels.algebra import Affine, affine, is_shared
 from headrace.quantization.kernels.cpu.compiler import Target
 from headrace.quantization.kernels.cpu.ir import Code, Record, Value, Variable
 from headrace.quantization.kernels.cpu.lanes import Columns, Shared, Step, can_evaluate, from_bits, interleaved
@@ -125,15 +125,27 @@ class _Segment:
             yield Step(self.code, self.target, size, row, cells, self.pitches), index
 
 
+def _scaled(step: Step, form: Affine, columns: Columns) -> Value:
+    codes, scales = step.floats(form.code, columns), step.floats(form.scale, columns)
+    return codes * scales if form.offset is None else codes.fma(scales, step.floats(form.offset, columns))
+
+
 def write_dequantize(code: Code, target: Target, format: Format, shape: Shape) -> None:
-    """Writes the exact fp32 values of a rectangle, with `pitch` bytes from row to row. It prefetches `ahead` bytes."""
+    """Writes the fp32 values of a rectangle, with `pitch` bytes from row to row. It prefetches `ahead` bytes.
+
+    In order, they are exact. For a product, an offset is added without rounding first.
+    """
     with code.function("main", 9) as (plan, packed, low, high, start, end, out, pitch, ahead):
         segment = _Segment(code, target, format, shape.unit, plan, packed)
         with code.loop(low, high) as row:
             line = out + (row - low) * pitch - 4 * start
             for step, index in segment.steps(row, start, end, ahead):
                 for number, columns in enumerate(shape.vectors(step.size)):
-                    values = step.floats(format.value, interleaved(columns, shape.ways))
+                    columns = interleaved(columns, shape.ways)
+                    if shape.ways > 1 and (form := affine(format.value)).offset is not None:
+                        values = _scaled(step, form, columns)
+                    else:
+                        values = step.floats(format.value, columns)
                     (line + index * (4 * shape.unit) + 4 * number * shape.lanes).store(values)
 
 
@@ -197,11 +209,7 @@ def _in_floats(step: Step, format: Format, shape: Shape, records: list[Value]) -
     sums: dict[tuple[int, int], Value] = {}
     for number, columns in enumerate(shape.vectors(step.size)):
         columns = interleaved(columns, shape.ways)
-        values = step.floats(form.code, columns)
-        if form.offset is not None:
-            values = values.fma(step.floats(form.scale, columns), step.floats(form.offset, columns))
-        elif not late:
-            values *= step.floats(form.scale, columns)
+        values = step.floats(form.code, columns) if late else _scaled(step, form, columns)
         for at, part in enumerate(values.split(width)):
             for token, record in enumerate(records):
                 x = (record + 4 * (number * shape.lanes + at * width)).load("float", width)

@@ -196,14 +196,15 @@ class Code:
         return self.value(kind, lanes, f"call {type_name(kind, lanes)} @{name}({', '.join(map(str, args))})")
 
     @contextmanager
-    def function(self, name: str, count: int) -> Iterator[list[Value]]:
+    def function(self, name: str, count: int, result: Callable[[], Value] | None = None) -> Iterator[list[Value]]:
         """With `count` arguments of i64. It calls nothing in the C library."""
         args = [Value(self, "i64", 1, f"%a{number}") for number in range(count)]
         attributes = 'nounwind "no-builtins" "min-legal-vector-width"="512"'
-        self.lines.append(f"define void @{name}({', '.join(map(str, args))}) {attributes} {{")
+        self.lines.append(f"define {'i64' if result else 'void'} @{name}({', '.join(map(str, args))}) {attributes} {{")
         self._entry = len(self.lines)
         yield args
-        self.lines += ["ret void", "}"]
+        last = f"ret {result() if result else 'void'}"
+        self.lines += [last, "}"]
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

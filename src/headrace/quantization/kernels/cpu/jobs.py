@@ -14,9 +14,9 @@ from headrace.quantization.kernels.cpu.decode import AHEAD, MOST_TOKENS, PLAN, S
 from headrace.quantization.kernels.cpu.ir import Code, Record, Value, Variable
 from headrace.quantization.kernels.cpu.lanes import Columns, from_bits, to_bits
 
-ARGUMENTS = ("plan", "x", "out", "bias", "count", "most", "chunk", "scratch", "threads", "not_finite")
+ARGUMENTS = ("plan", "x", "out", "bias", "count", "most", "chunk", "scratch", "threads")
 """Of a job. `count` groups follow, of at most `most` tokens. A task has `chunk` outputs of one group."""
-JOB = (*ARGUMENTS, "groups", "tasks", "next")
+JOB = (*ARGUMENTS, "groups", "tasks", "next", "not_finite")
 GROUP = ("packed", "start", "end", "prepared")
 """`prepared` is where the group's activations go, in bytes from the start of the scratch memory."""
 
@@ -45,8 +45,10 @@ def _worker(code: Code, name: str) -> Iterator[tuple[Record, Record, Value, Valu
 
 @contextmanager
 def _main(code: Code) -> Iterator[tuple[Record, Record]]:
-    with code.function("main", 1) as (arguments,):
+    """Writes what Python calls. It returns whether some sum was not finite."""
+    with code.function("main", 1, result=lambda: job.not_finite) as (arguments,):
         job = Record(code.stack(8 * len(JOB)), JOB)
+        job.at("not_finite").store(arguments.like(0))
         job.address.store(arguments.load("i64", len(ARGUMENTS)))
         job.at("groups").store(arguments + 8 * len(ARGUMENTS))
         yield job, Record(job.plan, PLAN)
@@ -90,7 +92,7 @@ def _write_finish(code: Code, dtype: torch.dtype) -> None:
                 found = code.join([(sums + (row - low + lane) * stride).load("float") for lane in range(lanes)])
                 largest = (found.bitcast("i32") & 0x7F800000).compare("eq", 0x7F800000)
                 with code.when(largest.resize(32, signed=True).fold(Value.__or__).compare("ne", 0)):
-                    job.not_finite.store(low.like(1))
+                    job.at("not_finite").store(low.like(1))
                 values = Variable(found)
                 with code.when(bias.compare("ne", 0)):
                     values.set(found + from_bits((bias + place.get() * size).load(kind, lanes), dtype))

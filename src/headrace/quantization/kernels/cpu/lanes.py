@@ -100,7 +100,12 @@ class Step:
 
     def floats(self, expr: Expr, columns: Columns) -> Value:
         expr = expr.to_float()
-        if expr.is_static or not is_shared(expr) or len(columns) == 1 or np.diff(sorted(columns)).min() >= SHORTEST_GROUP:
+        if (
+            expr.is_static
+            or not is_shared(expr)
+            or len(columns) == 1
+            or np.diff(sorted(columns)).min() >= SHORTEST_GROUP
+        ):
             return self._evaluate(expr, columns, 32)
         span = math.gcd(expr.span, self.size)
         if expr not in self._shared:
