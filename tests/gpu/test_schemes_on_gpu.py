@@ -6,7 +6,7 @@ from quantization import test_schemes
 
 
 @pytest.mark.parametrize("scheme", ["awq", "gptq", "compressed-act-order", "rotated"])
-def test_schemes(device, tmp_path, scheme):
+def test_every_tier(device, tmp_path, scheme):
     test_schemes.test_each_scheme_stays_packed_and_gives_the_plain_result_in_every_tier(device, tmp_path, scheme)
 
 
