@@ -53,8 +53,10 @@ def test_a_system_prompt_and_the_switch_for_thinking(model, folder):
 def test_sampling_is_what_generate_does_with_those_settings(model, folder):
     inputs = letter_tokenizer()("u:hi|a:", return_tensors="pt")
     torch.manual_seed(3)
-    tokens = model.generate(**inputs, max_new_tokens=12, do_sample=True, temperature=4.0, top_p=0.9, top_k=9)
-    flags = ("--seed", 3, "--temperature", 4, "--top-p", 0.9, "--set", "top_k=9")
+    tokens = model.generate(
+        **inputs, max_new_tokens=12, do_sample=True, temperature=4.0, top_p=0.9, top_k=9, repetition_penalty=2.0
+    )
+    flags = ("--seed", 3, "--temperature", 4, "--top-p", 0.9, "--set", "top_k=9", "--set", "repetition_penalty=2")
     assert answer(folder, "hi", *SHORT, *flags) == letter_tokenizer().decode(tokens[0, 7:]) + "\n"
 
 
@@ -73,7 +75,7 @@ def test_a_full_context_is_said_and_the_chat_goes_on(model, folder):
     assert "context holds 64. Type /clear" in result.stderr
 
 
-def test_the_editor_has_history_and_takes_a_paste_whole():
+def test_the_editor_edits_and_takes_a_paste_whole():
     keys = ["ab\x1b[Dx\r", "\x1b[200~one\r\ntwo\x1b[201~\r", "dropped\x03", "\x04"]
     with create_pipe_input() as keyboard, create_app_session(keyboard):
         keyboard.send_text("".join(keys))

@@ -9,12 +9,14 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import openai
 import pytest
 import torch
 import transformers
+from doc_examples import examples_in
 from PIL import Image
 from server.serving import byte_tokenizer, paused, plain, saying, serving, tiny, until, vision_model
 from typer.testing import CliRunner
@@ -232,6 +234,16 @@ def test_a_pipeline_draws_what_the_plain_one_does():
         for options in ({"prompt": "a cat"}, {"size": "9999x9999"}, {"response_format": "url"}):
             with pytest.raises(openai.BadRequestError):
                 served.client.images.generate(**{"prompt": ""} | options)
+
+
+def test_the_example_in_the_docs(served, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "server.md").read_text("utf-8")
+    (program,) = (example.text for example in examples_in(page) if example.is_python)
+    address = "http://127.0.0.1:8000/v1"
+    assert program.count(address) == 1
+    with saying(served.model, "Scattering."):
+        exec(program.replace(address, served.service.url), {})
+    assert capsys.readouterr().out == "Scattering."
 
 
 def test_the_command_refuses_before_it_loads():

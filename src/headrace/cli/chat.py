@@ -53,19 +53,17 @@ class Chat:
 
     @contextmanager
     def _stoppable(self) -> Iterator[None]:
-        def stop(*_: Any) -> None:
+        def stop() -> None:
             """Between two tokens, the cache is kept. Whoever presses again will not wait for that."""
             if self._conversation.interrupted or not self._has_begun:
                 raise KeyboardInterrupt
             self._conversation.interrupted = True
 
-        previous = signal.signal(signal.SIGINT, stop)
         try:
-            yield
+            with terminal.on_signal(signal.SIGINT, stop):
+                yield
         except KeyboardInterrupt:
             terminal.note("")
-        finally:
-            signal.signal(signal.SIGINT, previous)
 
     def answer(self, message: str) -> None:
         self._has_begun = self._is_thinking = False

@@ -5,8 +5,10 @@ import json
 import math
 import os
 import re
+import stat
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,8 +56,10 @@ def read_text(name: str, what: str) -> str:
 
 def read_piped() -> str:
     """The text that is piped or redirected to the command, if any."""
-    if sys.stdin is None or sys.stdin.isatty():
-        return ""
+    with suppress(io.UnsupportedOperation):
+        # A terminal, or the /dev/null that nohup leaves, which cannot be read.
+        if sys.stdin is None or stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode):
+            return ""
     # A script may pass on a pipe that it never closes.
     hint = threading.Timer(3, terminal.note, ["Waiting for standard input to end. If there is none, add </dev/null."])
     hint.start()

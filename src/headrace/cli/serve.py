@@ -38,10 +38,10 @@ def serve(
             model = loading.load(**additions.arguments())
             additions.add_loras(model)
             service = Service(loading.model, model, *_equip(model, loading, cache), listener, api_key)
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, lambda *_: service.scheduler.stop())
-            terminal.note(f"Serving {loading.model} at {service.url}\n{service.scheduler.describe()}")
-            service.run()
+            stop = service.scheduler.stop
+            with terminal.on_signal(signal.SIGINT, stop), terminal.on_signal(signal.SIGTERM, stop):
+                terminal.note(f"Serving {loading.model} at {service.url}\n{service.scheduler.describe()}")
+                service.run()
 
 
 def _listen(host: str, port: int, has_key: bool) -> socket.socket:

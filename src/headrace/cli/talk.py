@@ -122,7 +122,8 @@ def _transcribe(model: Any, processor: Any, session: Session, options: TextOptio
         with meter.working():
             tokens = speech.transcribe(model, processor, sound, settings)
             meter.add(len(tokens))
-        terminal.out(processor.tokenizer.decode(tokens, skip_special_tokens=True).strip() + "\n")
+        words = processor.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        terminal.out(words.strip() + "\n")
 
 
 def _answer_all(

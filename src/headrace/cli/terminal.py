@@ -1,6 +1,7 @@
 """Reading and printing. Whatever a model, a file or a user wrote reaches the terminal as text and nothing else."""
 
 import re
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -92,6 +93,15 @@ def _typed() -> Iterator[str]:
             continue
         except EOFError:
             return
+
+
+@contextmanager
+def on_signal(number: int, handler: Callable[[], None]) -> Iterator[None]:
+    previous = signal.signal(number, lambda *_: handler())
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
 
 
 @contextmanager

@@ -22,8 +22,9 @@ class Costs:
         differ = self._config.is_heterogeneous
         self._by_layer = list(self._config.per_layer_config) if differ else [self._config]
         self._hidden, self._heads = self._largest("hidden_size"), self._largest("num_attention_heads") or 1
-        cache = DynamicCache(config=model.config)
-        self.has_only_attention = holds_only_attention(cache) and not getattr(model, "_is_stateful", False)
+        is_stack = hasattr(self._config, "num_hidden_layers")  # Otherwise only the model knows its cache.
+        cache = DynamicCache(config=model.config if is_stack else None)
+        self.has_only_attention = is_stack and holds_only_attention(cache) and not getattr(model, "_is_stateful", False)
         self._windows_and_widths = [
             (getattr(layer, "sliding_window", None) or sys.maxsize, self._width(config))
             for layer, config in zip(cache.layers, cycle(self._by_layer))

@@ -36,16 +36,19 @@ class Memory:
         self.costs, self.prefixes = Costs(model), Prefixes()
         self._handle: Any = headrace.handle(model)
         self._claims: dict[object, int] = {}
-        self._activations = self._allowed = self._budget = held = streamed = 0
-        free, total = backend_for(model.device, False).memory()
+        self._activations = self._room = budget = streamed = 0
+        self._original: int | None = None
+        """The weights' own budget, while a lower one is in force."""
+        available, total = backend_for(model.device, False).memory()
         if self._handle:
-            plan, stats = self._handle.plan, self._handle.stats()
+            plan = self._handle.plan
             self._tier = "vram" if "vram" in plan.budgets else "ram"
-            self._allowed = self._budget = plan.budgets[self._tier]
-            held = getattr(stats, f"{self._tier}_bytes")
+            available += getattr(self._handle.stats(), f"{self._tier}_bytes")
+            budget = plan.budgets[self._tier]
             streamed = sum(nbytes for tier, nbytes in plan.bytes_by_tier().items() if tier != self._tier)
         spared = parse_size("headroom", headroom or "auto", words=("auto",))
-        pool = free + held - (min((free + held) // 10, total // 25) if spared.word else spared.of(total))
+        # Unless the user says, what the weights' budget leaves is shared with other programs.
+        pool = available - (min(max(available - budget, 0) // 2, total // 10) if spared.word else spared.of(total))
         self._pool, streamed = agree(lambda: (max(pool, STEPS), streamed))
         self.streams = streamed > 0
         self.pass_bytes = min(max(SMALL_PASS, streamed), self._pool // 8)
@@ -107,14 +110,16 @@ class Memory:
 
     def _give_way(self, nbytes: int) -> bool:
         step = self._pool // STEPS
-        budget = min(self._allowed, (self._pool - nbytes) // step * step)
-        has_grown = budget > self._budget + step or budget == self._allowed != self._budget
-        if self._handle and (budget < self._budget or has_grown):
+        room = (self._pool - nbytes) // step * step
+        if not self._handle or 0 < self._room <= room <= self._room + step:
+            return True
+        original = self._original or self._handle.plan.budgets[self._tier]
+        if room < original or self._original:
             try:
-                self._handle.resize(**{self._tier: max(budget, 0)})
+                self._handle.resize(**{self._tier: max(min(room, original), 0)})
             except BudgetError:
                 return False
-            self._budget = budget
+        self._room, self._original = room, original if room < original else None
         return True
 
     def _full(self, nbytes: int) -> MemoryFullError:

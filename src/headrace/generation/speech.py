@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers import logging
 
 from headrace.errors import OptionError
 from headrace.generation.writer import generate, to_model
@@ -38,4 +39,9 @@ def transcribe(model: Any, processor: Any, sound: np.ndarray, settings: Mapping[
         sound, sampling_rate=extractor.sampling_rate, return_tensors="pt", return_attention_mask=True, **whole
     )
     sliding = {"return_timestamps": True} if is_long else {}
-    return generate(model, **to_model(inputs, model), **{**sliding, **settings})[0].tolist()
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # Whisper warns of its own config, which the user cannot mend.
+    try:
+        return generate(model, **to_model(inputs, model), **{**sliding, **settings})[0].tolist()
+    finally:
+        logging.set_verbosity(verbosity)

@@ -34,8 +34,12 @@ def seed(model: Any, number: int | None) -> None:
 
 def configure(model: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Puts settings into the model's generation config. Returns those that only `generate` itself can take."""
+    # transformers refuses a penalty of 2, and takes one of 2.0.
+    reals = {name: float(value) for name, value in settings.items() if name.endswith("penalty") and type(value) is int}
+    # The kind of cache in a config is passed over, so one that is asked for goes with each call.
+    with_calls = {name: settings[name] for name in settings.keys() & {"cache_implementation"}}
     try:
-        return model.generation_config.update(**settings)
+        return model.generation_config.update(**{**settings, **reals}) | with_calls
     except (ValueError, TypeError) as error:
         raise OptionError(str(error)) from error
 
