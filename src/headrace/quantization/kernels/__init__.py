@@ -31,6 +31,10 @@ def compiled_for(device: torch.device) -> Kernels | None:
         from headrace.quantization.kernels import cpu
 
         return cpu
+    if device.type == "cuda":
+        from headrace.quantization.kernels import triton
+
+        return triton
     return None
 
 
