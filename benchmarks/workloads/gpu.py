@@ -1,33 +1,48 @@
-"""The GPU tests, then a 16 GB random llama in 6 GB of VRAM, from RAM and from disk. Needs no network."""
+"""The GPU tests and then every GPU figure, the most important first. Needs no network.
+
+Each part is a command of its own, so it can be run alone, and one that fails costs the others nothing.
+"""
 
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
 from pathlib import Path
 
-import torch
+from benchmarks import on_gpu
+from benchmarks.spec import Workload
 
-from benchmarks import models, steps, targets
-from benchmarks.contenders import ACCELERATE, HEADRACE, PLAIN
-from benchmarks.spec import GB, MB, Case, Workload
+TESTS = "pytest -q tests/quantization/test_triton.py tests/gpu"
+FIGURES = [
+    "benchmarks gpu-kernels",
+    "benchmarks gpu-packed",
+    "benchmarks gpu-experts",
+    "benchmarks gpu-packed-flux",
+    "benchmarks gpu-llama",
+    "benchmarks gpu-llama-disk",
+    "benchmarks gpu-flux",
+    "benchmarks gpu-wan",
+    "benchmarks gpu-wan-disk",
+    "benchmarks.fit",
+    "benchmarks.start",
+]
 
 
-def workloads(directory: Path, small: bool) -> Iterator[Workload]:
-    root = Path(__file__).parents[2]
-    tests = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/gpu"], cwd=root, stdout=sys.stderr)
-    print(f"The GPU tests {'FAILED' if tests.returncode else 'passed'}.\n", flush=True)
-    if not torch.cuda.is_available():
-        sys.exit("There is no CUDA device, so the tests used none and the benchmarks cannot run.")
-    yield from llama(directory, small)
-    if tests.returncode:  # Only now: a GPU is hard to come by, and the figures are still worth having.
-        sys.exit("The GPU tests failed.")
+def workloads(directory: Path, small: bool) -> list[Workload]:
+    on_gpu.require(small)
+    options = ["--dir", str(directory.resolve()), *["--small"] * small]
+    parts = {TESTS: [], **dict.fromkeys(FIGURES, options)}
+    if failed := [command for command, arguments in parts.items() if not _succeeds(command, arguments)]:
+        sys.exit(f"These parts failed: {', '.join(failed)}.")
+    return []
 
 
-def llama(directory: Path, small: bool) -> Iterator[Workload]:
-    model, vram = models.random_llama(directory, 36, small), 100 * MB if small else 6 * GB
-    goals = [targets.faster_than_peers(3), targets.share_of_limit(), targets.identical()]
-    contenders = [PLAIN, ACCELERATE, HEADRACE]
-    cases = [Case("A decoded token", steps.decode, 3, goals)]
-    yield Workload("A random llama from RAM", model, cases, contenders, vram=vram)
-    cases = [Case("A decoded token", steps.decode, 2, goals)]  # Fewer passes, as the disk may be slow.
-    yield Workload("A random llama from disk", model, cases, contenders, vram=vram, ram=vram // 3, rounds=2)
+def _succeeds(command: str, arguments: list[str]) -> bool:
+    began = time.monotonic()
+    done = subprocess.run(
+        [sys.executable, "-m", *command.split(), *arguments],
+        cwd=Path(__file__).parents[2],
+        stdout=sys.stderr if command == TESTS else None,  # Only the report goes to stdout.
+    )
+    verdict = "**failed**" if done.returncode else "passed"
+    print(f"`python -m {command}` {verdict} in {time.monotonic() - began:.0f} s.\n", flush=True)
+    return not done.returncode
