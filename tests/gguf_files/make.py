@@ -1,4 +1,4 @@
-"""Makes the files in this folder: tiny random models through llama.cpp's own converter, and the originals' logits.
+"""Makes the files in this folder: tiny random models through llama.cpp's own converter.
 
     python tests/gguf_files/make.py LLAMA_CPP_FOLDER [--out FOLDER] [--wide] [NAME ...]
 
@@ -9,6 +9,7 @@ import argparse
 import json
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 IDS = torch.tensor([[1, 5, 9, 20, 7, 3, 30, 11, 5, 17]])
 VOCABULARY = 32
+NARROW, WIDE = 4, 64
 ROPE = {"rope_type": "default", "rope_theta": 300.0}
 YARN = ROPE | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA_3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -195,12 +197,13 @@ def cases(unit):
         "lfm2_moe": ("lfm2_moe", convolutions | qwen | {"num_dense_layers": 1, "tie_word_embeddings": True}),
         "gpt2": ("gpt2", {"n_embd": 4 * unit, "n_head": 4, "n_layer": 2, "n_positions": 16, "n_ctx": 16}),
         "t5": ("t5", t5 | {"feed_forward_proj": "relu", "num_decoder_layers": 1}),
+        "umt5": ("umt5", t5),
         "t5-encoder": ("t5", t5),
         "umt5-encoder": ("umt5", t5),
     }
 
 
-def original(name, unit=4):
+def original(name, unit=NARROW):
     """A model with no norm or bias at its default, whose weights both bfloat16 and Q8_0 hold exactly."""
     model_type, settings, *_ = cases(unit)[name]
     if model_type not in ("gpt2", "t5", "umt5"):
@@ -217,14 +220,14 @@ def original(name, unit=4):
         auto = transformers.AutoModelForImageTextToText
     elif "t5" in model_type:
         auto = transformers.AutoModelForTextEncoding if "encoder" in name else transformers.AutoModelForSeq2SeqLM
-    torch.manual_seed(0)
     model = auto.from_config(transformers.AutoConfig.for_model(model_type, **settings)).eval()
     for key, value in model.state_dict().items():
+        random = torch.Generator().manual_seed(zlib.crc32(key.encode()))  # The same under every version.
         if value.dim() > 1:
             scale = 2 ** -round(7 + (4 * unit).bit_length() / 2 - 0.6)
-            value.copy_(torch.randint(-1, 2, value.shape) * 127 * scale)
+            value.copy_(torch.randint(-1, 2, value.shape, generator=random) * 127 * scale)
         else:
-            value.copy_(torch.randint(4, 24, value.shape) / (16 if "bias" not in key else 64))
+            value.copy_(torch.randint(4, 24, value.shape, generator=random) / (16 if "bias" not in key else 64))
     return model
 
 
@@ -285,15 +288,11 @@ def main():
     parser.add_argument("--wide", action="store_true")
     arguments = parser.parse_intermixed_args()
     sys.path[:0] = [str(arguments.llama_cpp), str(arguments.llama_cpp / "gguf-py")]
-    unit = 64 if arguments.wide else 4
+    unit = WIDE if arguments.wide else NARROW
     arguments.out.mkdir(exist_ok=True)
-    kept = arguments.out / "outputs.safetensors"
-    outputs = load_file(kept) if arguments.names and kept.exists() else {}
-    for name in arguments.names or cases(unit):
-        model = original(name, unit)
-        outputs[name] = output_of(model).contiguous()
-        convert(model, arguments.out / f"{name}.gguf", arguments.wide, **dict(*cases(unit)[name][2:]))
-    save_file(outputs, kept)
+    known = cases(unit)
+    for name in arguments.names or known:
+        convert(original(name, unit), arguments.out / f"{name}.gguf", arguments.wide, **dict(*known[name][2:]))
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ class Repository:
         if os.path.isfile(path):
             file = None if path.name in ("config.json", *_INDEXES) else path
             return cls(str(path.parent), path.parent, hub_arguments, file=file)
-        if tagged := _TAGGED.fullmatch(name.strip()):
+        if (tagged := _TAGGED.fullmatch(name.strip())) and not os.path.isfile(os.path.expanduser(tagged[1])):
             repository = cls.open(tagged[1] if isinstance(source, str) else Path(tagged[1]), hub_arguments, fetch)
             repository.choose_gguf(arguments.get("subfolder") or "", tagged[2])
             if fetch:

@@ -155,6 +155,7 @@ class _Hollow(Repository):
             raise CheckpointError(f"{self.name}: {name} has no header that can be fetched alone. Download it first.")
         if quantization.method_of(config.get("quantization_config")) == "bitsandbytes":
             raise CheckpointError(f"{self.name}: bitsandbytes keeps shapes in its tensors' data. Download it first.")
+        quantization.refuse_unread(config.get("quantization_config"), self.name)
         token = self.hub_arguments.get("token")
         found = parse_safetensors_file_metadata(self.name, name, revision=self.folder.name, token=token)
         entries = {

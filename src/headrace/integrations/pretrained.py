@@ -13,6 +13,7 @@ from headrace.errors import HeadraceError, OptionError
 from headrace.integrations import ranks
 from headrace.integrations.hub import Repository, pipeline_index, read_config
 from headrace.integrations.transformers import llama_cpp
+from headrace.integrations.transformers.llama_cpp import tensors
 from headrace.runtime.model.loading import Match
 from headrace.runtime.options import OF_ACCELERATE, Options, refuse_unknown
 
@@ -38,7 +39,10 @@ def load(source: str | os.PathLike[str], options: Options, arguments: dict[str, 
         # The builders have applied the dtypes of whole models, sparing what a model keeps in fp32.
         left = {name: dtype for name, dtype in options.dtype.items() if "." in name or name in given}
     else:
-        model, match = _build_model(repository, subfolder, options.dtype.get("default"), arguments)
+        dtype = options.dtype.get("default")
+        if dtype is None and repository.file and llama_cpp.has_its_names(repository.checkpoint):
+            dtype = tensors.usual_dtype(repository.checkpoint, options.device)
+        model, match = _build_model(repository, subfolder, dtype, arguments)
         left = {name: dtype for name, dtype in options.dtype.items() if name != "default"}
     return Loaded(model, replace(options, dtype=left), match)
 

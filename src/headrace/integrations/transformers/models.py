@@ -3,14 +3,15 @@
 import copy
 import inspect
 import os
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from headrace.errors import CheckpointError, OptionError
+from headrace.errors import CheckpointError, HeadraceError, OptionError
 from headrace.formats.messages import some
 from headrace.formats.opened import Checkpoint
 from headrace.integrations import foreign, quantization, ranks
@@ -53,12 +54,13 @@ def build(
     described = repository.other(given) if isinstance(given, str | os.PathLike) else repository
     config, extra = _config(described, given, subfolder, trusted, arguments, from_metadata)
     if single and is_gguf:
-        config = _for_gguf(config, single, chosen)
-    quantized = getattr(config, "quantization_config", None)
+        gguf_config.fit(config, single)
+        if chosen is None and config.sub_configs.get("text_config") and _generates(config.text_config):
+            config = _text_config(config)
+    quantized = quantization.take_from(config)
     by_library = quantization.method_of(quantized) == "bitsandbytes"
     if not by_library:
-        quantization.refuse_unless_fp8(quantized, repository.name)
-        vars(config).pop("quantization_config", None)
+        quantization.refuse_unread(quantized, repository.name)
     cls = _model_class(described, config, chosen, trusted, generates=is_gguf)
     if cls.config_class is config.sub_configs.get("text_config", NotImplemented):  # A multimodal model's text model.
         config = _text_config(config)
@@ -73,9 +75,9 @@ def build(
         is_gguf and cls.can_generate() and "generation_config" not in passed and "eos_token_id" not in arguments
     )
     if cls.can_generate() and (repository.folder / subfolder / "generation_config.json").exists():
-        passed.setdefault(
-            "generation_config", transformers.GenerationConfig.from_pretrained(repository.folder / subfolder)
-        )
+        with _explained(f"{repository.name}: its generation_config.json cannot be used."):
+            saved = transformers.GenerationConfig.from_pretrained(repository.folder / subfolder)
+        passed.setdefault("generation_config", saved)
 
     checkpoint = single or Checkpoint(repository.weights(subfolder, variant), variant, mapped=True)
     state = dict(checkpoint) if by_library else quantization.widened_state(checkpoint, quantized)
@@ -83,8 +85,9 @@ def build(
         stated = config.dtype if config.dtype and config.dtype.itemsize > 1 else None
         dtype = dtype or stated or quantization.main_dtype(state)
     absent: list[str] = []
+    mismatch = f"{checkpoint.path} does not match {cls.__name__}, or that cannot be built:"
     if single:
-        with torch.device("meta"):
+        with _explained(mismatch), torch.device("meta"):
             outline = cls(copy.deepcopy(config), **extra)
         state = foreign.translate(outline, state, checkpoint.path)
         if is_gguf:
@@ -95,30 +98,38 @@ def build(
         name: real(each) if _is_small_vector(each) or (by_library and each.dim() < 2) else each
         for name, each in state.items()
     }
-    try:
-        with ranks.no_warm_up() if split else nullcontext():
-            model, info = cls.from_pretrained(
-                None,
-                config=config,
-                state_dict=state,
-                dtype=dtype or "auto",
-                output_loading_info=True,
-                **{**passed, **extra, "ignore_mismatched_sizes": True},
-            )
-    except RuntimeError as error:
-        raise CheckpointError(f"{checkpoint.path} does not match {cls.__name__}: {error}") from error
+    with _explained(mismatch), ranks.no_warm_up() if split else nullcontext():
+        model, info = cls.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=dtype or "auto",
+            output_loading_info=True,
+            **{**passed, **extra, "ignore_mismatched_sizes": True},
+        )
+        unfilled.construct_buffers(model, extra)
     unfilled.remove(model, absent, checkpoint.path)
-    unfilled.construct_buffers(model, extra)
     if adds_stops:
-        _add_stop_tokens(model.generation_config, vocabulary.stop_tokens(checkpoint.metadata))
+        vocabulary.add_stop_tokens(model.generation_config, checkpoint.metadata)
+    refuse_other_formats(sorted(info["unexpected_keys"]), checkpoint.path)
     new_head = cls.__name__ not in (config.architectures or ()) and chosen is not None
     _check(model, info, checkpoint.path, new_head, passed.get("ignore_mismatched_sizes", False), is_gguf)
-    refuse_other_formats(sorted(info["unexpected_keys"]), checkpoint.path)
     if from_metadata and (unused := sorted(info["unexpected_keys"])):
         raise CheckpointError(f"{checkpoint.path}: {cls.__name__} has no place for {some(unused)}. {PASS_CONFIG}")
     values = quantization.codes_for(model, stand_ins, checkpoint.path)
     model.name_or_path = model.config.name_or_path = repository.name
     return model, Match(values, sorted(info["missing_keys"]), sorted(info["unexpected_keys"]))
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    """A config that is wrong makes transformers, or a model's own code, fail in any way."""
+    try:
+        yield
+    except (HeadraceError, MemoryError):
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{what} {error}") from error
 
 
 def _is_small_vector(value: object) -> bool:
@@ -139,40 +150,24 @@ def _config(
         config, unused = gguf_config.make(Header(file.metadata, file, file.path), arguments)
     else:
         path = repository.folder / subfolder if given is None else repository.file or repository.folder
-        try:
+        with _explained(f"{repository.name}: its config cannot be used."):
             config, unused = transformers.AutoConfig.from_pretrained(
                 path, trust_remote_code=trusted, return_unused_kwargs=True, **arguments
             )
-        except Exception as error:  # The checks of a config's fields raise the base class.
-            raise CheckpointError(f"{repository.name}: its config cannot be used. {error}") from error
     return config, {name: value for name, value in unused.items() if name in arguments}
+
+
+def _generates(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def _text_config(config: Any) -> Any:
     """With what the whole model's config says for its parts."""
-    text = config.get_text_config()
+    text = config.text_config
     text.dtype = text.dtype or config.dtype
     if quantized := getattr(config, "quantization_config", None):
         text.quantization_config = quantized
     return text
-
-
-def _for_gguf(config: Any, file: Checkpoint, chosen: Any) -> Any:
-    """The original's config, as `config=` gives it, describes more than the file holds."""
-    vars(config).pop("quantization_config", None)
-    text = config.get_text_config() if config.sub_configs else config
-    if chosen is None and text is not config and type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        config = _text_config(config)
-    if text.model_type == "gemma3_text":  # The converter cuts off the rows that no token has.
-        text.vocab_size = min(text.vocab_size, len(file["token_embd.weight"]))
-    return config
-
-
-def _add_stop_tokens(generation_config: Any, more: list[int]) -> None:
-    own = generation_config.eos_token_id
-    tokens = list(dict.fromkeys([*([own] if isinstance(own, int) else own or ()), *more]))
-    if len(tokens) > 1:
-        generation_config.eos_token_id = tokens
 
 
 def _model_class(repository: Repository, config: Any, chosen: Any, trusted: bool, generates: bool) -> Any:
@@ -185,7 +180,8 @@ def _model_class(repository: Repository, config: Any, chosen: Any, trusted: bool
     named = (config.architectures or [""])[0]
     for auto_name, reference in getattr(config, "auto_map", {}).items() if trusted else ():
         if auto_name == chosen.__name__ if chosen else str(reference).endswith(f".{named}"):
-            return get_class_from_dynamic_module(reference, repository.name, **repository.hub_arguments)
+            with _explained(f"{repository.name}: its own code cannot be loaded."):
+                return get_class_from_dynamic_module(reference, repository.name, **repository.hub_arguments)
     if chosen is None and hasattr(transformers, named):
         return getattr(transformers, named)
     # No usable name in the config: an Auto class chooses by the model's type.

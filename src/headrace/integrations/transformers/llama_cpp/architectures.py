@@ -9,6 +9,7 @@ from headrace.integrations.transformers.llama_cpp import layouts, rope
 from headrace.integrations.transformers.llama_cpp.header import Header
 
 Setting = Callable[[Header], Any]
+_SOFTMAX = 1
 
 
 @dataclass(frozen=True)
@@ -230,6 +231,16 @@ _T5 = {
 }
 
 
+def _routes_as_deepseek_2(header: Header) -> bool:
+    """Other models borrow its name, with routers and scales that transformers' class does not have."""
+    others = ("expert_weights_norm", "attention.temperature_scale")
+    return header.get("expert_gating_func", _SOFTMAX) == _SOFTMAX and not any(map(header.get, others))
+
+
+def _routes_as_deepseek_3(header: Header) -> bool:
+    return header.has("exp_probs_b.bias") and header.get("expert_gating_func") != _SOFTMAX
+
+
 def _is_umt5(header: Header) -> bool:
     return header.has("attn_rel_b.weight", 1)
 
@@ -266,7 +277,7 @@ ARCHITECTURES = (
     # GLM-4V has the same name, and its heads in another order.
     Architecture("glm4", "glm4", when=lambda header: not header.get("rope.dimension_sections")),
     Architecture("glm4moe", "glm4_moe", _DEEP_EXPERTS | {"use_qk_norm": has("attn_q_norm.weight")}),
-    Architecture("deepseek2", "deepseek_v3", _LATENT, when=has("exp_probs_b.bias"), also=("glm4_moe_lite", "kimi_k2")),
+    Architecture("deepseek2", "deepseek_v3", _LATENT, when=_routes_as_deepseek_3, also=("glm4_moe_lite", "kimi_k2")),
     Architecture(
         "deepseek2",
         "deepseek_v2",
@@ -276,6 +287,7 @@ ARCHITECTURES = (
                 "group_limited_greedy" if header.get("expert_group_count", 1) > 1 else "greedy"
             )
         },
+        when=_routes_as_deepseek_2,
     ),
     Architecture("dots1", "dots1", _DEEP_EXPERTS | _WINDOWS),
     Architecture("minimax-m2", "minimax_m2"),

@@ -73,7 +73,12 @@ def architecture_of(header: Header) -> Architecture:
         raise CheckpointError(f"{header.where}: weights with a Hadamard rotation are not read. Use another file.")
     named = [architecture for architecture in ARCHITECTURES if architecture.name == header.architecture]
     if (found := next((architecture for architecture in named if architecture.when(header)), None)) is None:
-        raise not_read(header.where, f"{header.architecture} with vision" if named else header.architecture)
+        if not named:
+            raise not_read(header.where, header.architecture)
+        raise CheckpointError(
+            f"{header.where}: this is a variant of the architecture {header.architecture!r} that is not read. "
+            "Use the model's safetensors files."
+        )
     return found
 
 
@@ -100,3 +105,12 @@ def make(header: Header, overrides: Mapping[str, Any]) -> tuple[Any, dict[str, A
         raise
     except Exception as error:  # The checks of a config's fields raise the base class.
         raise CheckpointError(f"{header.where}: its metadata gives no valid config. {error} {PASS_CONFIG}") from error
+
+
+def fit(config: Any, tensors: Mapping[str, Any]) -> None:
+    """The original model's config, as `config=` gives it, may describe more than its GGUF file holds."""
+    text = config.get_text_config() if config.sub_configs else config
+    for part in (config, text):
+        vars(part).pop("quantization_config", None)
+    if text.model_type == "gemma3_text":  # The converter cuts off the rows that no token has.
+        text.vocab_size = min(text.vocab_size, len(tensors["token_embd.weight"]))

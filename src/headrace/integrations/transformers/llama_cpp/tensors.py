@@ -1,20 +1,19 @@
 """Gives a file's tensors the names and the layouts that a transformers model has for them."""
 
 import re
-from collections.abc import Container
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from headrace.errors import CheckpointError, HeadraceError
-from headrace.formats.messages import some
-from headrace.integrations.transformers.llama_cpp import layouts
+from headrace.integrations.transformers.llama_cpp import layouts, scales
 from headrace.integrations.transformers.llama_cpp.architectures import ARCHITECTURES, Architecture
 from headrace.integrations.transformers.llama_cpp.config import not_read
 from headrace.integrations.transformers.llama_cpp.header import LAYER
+from headrace.quantization.products import default_dtype
+from headrace.tensors.lazy import recipe_of
 
 State = dict[str, Any]
 
@@ -51,9 +50,11 @@ def translate(model: Any, state: State, where: str) -> State:
     shapes = {key: value.shape for key, value in model.state_dict().items()}
     names = {key: _names_of(key, table, model.base_model_prefix) for key in shapes}
     file, found, used = dict(state), {}, set()
+    rows = {name: shapes[key][0] for key in names for name in names[key] if shapes[key]}
+    scales.fold(file, rows, where)
     name = ""
     try:
-        used |= _split(file, {name: shapes[key][0] for key in names for name in names[key] if shapes[key]})
+        used |= _split(file, rows)
         for key, shape in shapes.items():
             for name in names[key]:
                 if (value := _take(file, name, config, used)) is not None:
@@ -67,20 +68,29 @@ def translate(model: Any, state: State, where: str) -> State:
             f"{where}: the shape of {name or 'a fused tensor'} does not fit {type(model).__name__} ({error}). "
             "Check that the config belongs to these weights."
         ) from error
-    left = {name: value for name, value in file.items() if name not in used and not _is_spare(name, layers, file)}
-    if scales := [name for name in left if name.endswith(".scale") and name.replace(".scale", ".weight") in used]:
-        raise CheckpointError(
-            f"{where}: weights with scales of their own beside them are not read: {some(scales)}. "
-            "Use a file of another type, such as Q4_K_M."
-        )
+    left = {name: value for name, value in file.items() if name not in used and not _is_spare(name, config, file)}
     return found | left
 
 
+def usual_dtype(file: Mapping[str, Tensor], device: torch.device) -> torch.dtype:
+    """A file does not record its model's dtype. One that is mostly float32 keeps that."""
+    sizes = [(value.numel(), _stored_bytes(value)) for value in file.values()]
+    total = sum(count for count, _ in sizes)
+    halves, singles = (sum(count for count, nbytes in sizes if nbytes == width * count) for width in (2, 4))
+    return torch.float32 if singles > total / 2 else default_dtype(device, has_halves=halves > total / 4)
+
+
+def _stored_bytes(value: Tensor) -> int:
+    recipe = recipe_of(value)
+    return sum(leaf.nbytes for leaf in recipe.source.leaves()) if recipe else value.nbytes
+
+
 def _name_map(architecture: Architecture, layers: int) -> Any:
-    gguf = import_module("gguf") if find_spec("gguf") else None
-    known = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()} if gguf else {}
-    if not gguf or architecture.name not in known:
-        raise HeadraceError("This needs a recent gguf: pip install --upgrade 'headrace[gguf]' gguf.")
+    import gguf
+
+    known = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    if architecture.name not in known:
+        raise HeadraceError(f"{architecture.name} files need a newer gguf package: pip install --upgrade gguf.")
     return gguf.get_tensor_name_map(known[architecture.name], layers)
 
 
@@ -147,8 +157,11 @@ def _is_regrouped(stored: torch.Size, wanted: torch.Size) -> bool:
     return stored != wanted and (same or (len(wanted) == 1 and stored.numel() == wanted.numel()))
 
 
-def _is_spare(name: str, layers: int, file: Container[str]) -> bool:
-    """The config gives the rope's tensors, an encoder has no head, and transformers' models predict one token."""
-    layer = LAYER.match(name)
-    predicts = layer and int(layer[1]) >= layers and f"{layer[0]}nextn.eh_proj.weight" in file
-    return bool(predicts) or name.startswith(("rope_", "output."))
+def _is_spare(name: str, config: Any, file: Container[str]) -> bool:
+    if not (layer := LAYER.match(name)):
+        return name.startswith(("rope_", "output."))  # The config gives the first, and an encoder has no head.
+    from_end = config.num_hidden_layers - int(layer[1])
+    if from_end <= 0:  # transformers' models predict one token at a time.
+        return f"{layer[0]}nextn.eh_proj.weight" in file
+    shares_keys = from_end <= getattr(config, "num_kv_shared_layers", 0)
+    return shares_keys and name[layer.end() :].startswith(("attn_k", "attn_v"))

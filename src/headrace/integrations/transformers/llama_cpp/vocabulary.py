@@ -81,8 +81,14 @@ def stop_tokens(metadata: Mapping[str, Any]) -> list[int]:
         numbers.pop("<|end|>", None)
     if "</s>" in numbers and types[numbers["</s>"] :][:1] != [_CONTROL]:  # It is only a piece of HTML.
         del numbers["</s>"]
-    named = [found.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
+    named: list[Any] = [found.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
     return list(dict.fromkeys(number for number in (*named, *numbers.values()) if number in range(len(tokens))))
+
+
+def add_stop_tokens(generation_config: Any, metadata: Mapping[str, Any]) -> None:
+    own = generation_config.eos_token_id
+    tokens = list(dict.fromkeys([*([own] if isinstance(own, int) else own or ()), *stop_tokens(metadata)]))
+    generation_config.eos_token_id = tokens[0] if len(tokens) == 1 else tokens or None
 
 
 def tokenizer(metadata: Mapping[str, Any], where: str, arguments: Mapping[str, Any]) -> Any:
