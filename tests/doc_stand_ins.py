@@ -8,6 +8,7 @@ import gguf
 import torch
 import transformers
 from cli.test_cli import PLAIN_TEMPLATE, letter_tokenizer, tiny_model
+from gguf_files.edit import edited
 from helpers import save
 from integrations.test_formats import WAN_NAMES
 from quantization.test_packed import scaled_state, write_gguf
@@ -64,6 +65,12 @@ def umt5_in_gguf(path):
     write_gguf(path, state, arch="t5encoder")
 
 
+def mixture_in_gguf(path):
+    tokenizer = {"ggml.model": "llama", "ggml.tokens": ["<unk>", *"▁abcdefghijklmnopqrstuvwxyz.,?!"]}
+    tokenizer["chat_template"] = "{{ messages[0].content }}"
+    edited("qwen3_moe", path / "Qwen3-30B-A3B-Q4_K_M.gguf", {f"tokenizer.{key}": tokenizer[key] for key in tokenizer})
+
+
 def ddpm(path):
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
     unet = diffusers.UNet2DModel(sample_size=4, layers_per_block=1, norm_num_groups=4, **blocks)
@@ -80,6 +87,7 @@ BUILDERS = {
     "MODEL": chat_model,
     "my-model": chat_model,
     "Qwen/Qwen3-30B-A3B": mixture,
+    "unsloth/Qwen3-30B-A3B-GGUF": mixture_in_gguf,
     "Wan-AI/Wan2.1-T2V-14B-Diffusers": wan,
     "wan-fp8.safetensors": wan_in_fp8,
     "umt5-Q8_0.gguf": umt5_in_gguf,
