@@ -1,5 +1,7 @@
 """Pipelines put together from parts, as people have them: in several dtypes, in lone files, under other names."""
 
+import shutil
+
 import pytest
 import torch
 from helpers import same, save
@@ -80,3 +82,45 @@ def test_a_controlnet_by_its_path(tmp_path):
         load(saved(tiny.flux(), tmp_path / "flux"), controlnet=path)
     with pytest.raises(headrace.OptionError, match="no pipeline that adds a ControlNet"):
         load(saved(tiny.wan(two=False), tmp_path / "wan"), controlnet=path)
+
+
+def test_a_modular_pipeline_in_a_folder_that_has_moved(tmp_path):
+    plain = diffusers.ModularPipeline.from_pretrained(str(saved(tiny.flux(192), tmp_path / "flux")))
+    plain.load_components()
+    plain.save_pretrained(str(tmp_path / "saved"))
+    folder = shutil.move(tmp_path / "saved", tmp_path / "moved")
+    ours = load(folder, ram="min")
+    assert type(ours) is type(plain)
+    same(*(draw(pipeline, output="images", max_sequence_length=8) for pipeline in (ours, plain)))
+    assert headrace.handle(ours).stats().bytes_read > 3 * headrace.handle(ours).plan.budgets["ram"]
+    assert load(folder, dtype={"transformer": BF16}).transformer.dtype == BF16
+    assert headrace.plan(folder, device="cpu", ram="min", disk_speed="1GB/s").tiers
+    assert type(load(tmp_path / "flux", model_class=diffusers.ModularPipeline)) is type(plain)
+    with pytest.raises(headrace.OptionError, match="Did you mean 'transformer'"):
+        load(folder, transfomer=None)
+
+
+def test_umt5_with_the_names_of_wan(tmp_path):
+    built = tiny.wan(layers=2, two=False)
+    encoder = built.text_encoder.encoder
+    state = {"token_embedding.weight": encoder.embed_tokens.weight, "norm.weight": encoder.final_layer_norm.weight}
+    for number, block in enumerate(encoder.block):
+        attention, feed = block.layer[0].SelfAttention, block.layer[1].DenseReluDense
+        modules = {f"attn.{name}": getattr(attention, name) for name in "qkvo"}
+        modules |= {"norm1": block.layer[0].layer_norm, "norm2": block.layer[1].layer_norm}
+        modules |= {"ffn.gate.0": feed.wi_0, "ffn.fc1": feed.wi_1, "ffn.fc2": feed.wo}
+        modules["pos_embedding.embedding"] = attention.relative_attention_bias
+        state |= {f"blocks.{number}.{name}.weight": module.weight.data.normal_() for name, module in modules.items()}
+    torch.save({name: tensor.detach() for name, tensor in state.items()}, file := tmp_path / "models_t5_umt5.pth")
+    ours = load(saved(built, tmp_path / "wan"), text_encoder=file)
+    same(dict(ours.text_encoder.state_dict()), dict(built.text_encoder.state_dict()))
+
+
+def test_gemma_3_with_the_names_of_comfyui(tmp_path):
+    built = tiny.ltx2()
+    inner = built.text_encoder.model
+    parts = {"model": inner.language_model, "multi_modal_projector": inner.multi_modal_projector}
+    parts["vision_model"] = getattr(inner.vision_tower, "vision_model", inner.vision_tower)
+    state = {**torch.nn.ModuleDict(parts).state_dict(), "spiece_model": torch.zeros(9, dtype=torch.uint8)}
+    ours = load(saved(built, tmp_path / "ltx"), text_encoder=save(state, tmp_path / "gemma_3_12B_it.safetensors"))
+    same(dict(ours.text_encoder.state_dict()), dict(built.text_encoder.state_dict()))

@@ -9,7 +9,6 @@ import headrace
 diffusers = pytest.importorskip("diffusers")
 peft = pytest.importorskip("peft")
 tiny = pytest.importorskip("tiny_pipelines")
-tokenizer = tiny.tokenizer
 
 
 class NoGuardrail(diffusers.ModelMixin):
@@ -37,7 +36,7 @@ def cosmos():
     )
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_karras_sigmas=True)
     pipeline = diffusers.Cosmos2TextToImagePipeline(
-        tiny.t5(width=192, layers=2), tokenizer(), transformer, tiny.video_vae(32), scheduler, NoGuardrail()
+        tiny.t5(width=192, layers=2), tiny.tokenizer(), transformer, tiny.video_vae(32), scheduler, NoGuardrail()
     )
     pipeline.register_modules(safety_checker=None)
     return pipeline
