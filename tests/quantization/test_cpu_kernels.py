@@ -99,16 +99,20 @@ PLANAR = {
 }
 
 
-@pytest.mark.parametrize("name", PLANAR)
-def test_formats_of_several_planes_agree_with_the_operators(name):
+def planar_matrix(name):
+    """Random bytes, from a row that is inside a cell on, and what the operators make of them."""
     format, (rows, columns) = Format(name, PLANAR[name]), (200, 384)
     sizes = [-(-rows // plane.rows) * plane.line_bytes(columns) for plane in format.planes]
     planes = [torch.randint(256, (size,), dtype=torch.uint8) for size in sizes]
     planes[0][planes[0] & 0x7F == 0x7F] = 0  # NaN in fp8.
     source, whole = Packed(list(map(stored, planes)), format, columns, rows), torch.empty(rows, columns)
     by_operators(source.segment([0] * len(planes)), planes, whole)
-    weight = whole[13:]
-    matrix, packed = matrix_of(source, Layout.of(weight))
+    return *matrix_of(source, Layout.of(whole[13:])), whole[13:]
+
+
+@pytest.mark.parametrize("name", PLANAR)
+def test_formats_of_several_planes_agree_with_the_operators(name):
+    matrix, packed, weight = planar_matrix(name)
     check_rows(matrix, packed, weight)
     check_products(matrix, packed, weight, torch.bfloat16, [1, 20] if EVERYTHING else [1])
     check_products(matrix.T, packed, weight.T, torch.float32, [20])

@@ -190,7 +190,7 @@ def linear(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None) -> Te
     outputs, inputs = matrix.shape
     shape = [*x.shape]
     shape[-1] = outputs
-    out = x.new_empty(shape)
+    out = x.new_empty(*shape)
     if bias is not None and (
         bias.dtype != x.dtype or bias.stride() != (1,) or bias.numel() != outputs or not bias.is_cpu
     ):
