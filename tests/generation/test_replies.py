@@ -24,6 +24,7 @@ ANSWERS = {
     "[THINK][TOOL_CALLS][ARGS]": f"[THINK]Hm[/THINK][TOOL_CALLS]f[ARGS]{JSON}",
     "[TOOL_CALLS]": f'[TOOL_CALLS][{{"name": "f", "arguments": {JSON}}}]',
     "<|tool_call|>": f'<|tool_call|>[{{"name": "f", "arguments": {JSON}}}]',
+    "small <|tool_call|>": f'<tool_call>[{{"arguments": {JSON}, "name": "f"}}]',
     "ipython": f'{{"name": "f", "parameters": {JSON}}}',
 }
 

@@ -49,8 +49,8 @@ _TOOL_CALLS = {
     ),
     # Qwen2.5, Qwen3, Hermes, SmolLM3, Granite 4
     "<tool_call>": _json(r"\s*<tool_call>", "</tool_call>"),
-    # Granite 3
-    "<|tool_call|>": _json(r"\s*<\|tool_call\|>"),
+    # Granite 3, whose small models leave the bars out
+    "<|tool_call|>": _json(r"\s*<\|?tool_call\|?>"),
     # Mistral, newer and older
     "[ARGS]": _json(rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]", r"(?=\[TOOL_CALLS\])", **_NAMED),
     "[TOOL_CALLS]": _json(r"\[TOOL_CALLS\]"),
@@ -93,7 +93,7 @@ def reasons(template: Template) -> bool:
 def response_template(template: Template, prompt: list[int], has_tools: bool) -> tuple[dict[str, Any], str]:
     """Also the text that comes before the answer: a chat template may have opened the reasoning already."""
     if own := _own(template):
-        return own, template.tokenizer.decode(prompt)
+        return own, template.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
     fields: dict[str, Any] = {"tool_calls": _tool_calls(template)} if has_tools else {}
     begun = ""
     if "<|channel|>analysis" in template.source:
@@ -103,6 +103,6 @@ def response_template(template: Template, prompt: list[int], has_tools: bool) ->
         opening, closing = next(pairs, ("<think>", "</think>"))
         reasoning = {"open_pattern": rf"^\s*{re.escape(opening)}", "close_pattern": rf"\s*{re.escape(closing)}"}
         fields |= {"reasoning_content": reasoning, "content": {}}
-        if template.tokenizer.decode(prompt[-32:]).rstrip().endswith(opening):
+        if template.tokenizer.decode(prompt[-32:], clean_up_tokenization_spaces=False).rstrip().endswith(opening):
             begun = opening
     return {"start_anchor": _START, "fields": fields}, _START + begun
