@@ -41,7 +41,7 @@ class Memory:
         """The weights' own budget, while a lower one is in force."""
         available, total = backend_for(model.device, False).memory()
         if self._handle:
-            plan = self._handle.plan
+            plan: Any = self._handle.plan
             self._tier = "vram" if "vram" in plan.budgets else "ram"
             available += getattr(self._handle.stats(), f"{self._tier}_bytes")
             budget = plan.budgets[self._tier]
