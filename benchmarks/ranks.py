@@ -14,7 +14,7 @@ from benchmarks import machine, models, report
 from benchmarks.spec import GB
 from headrace.planning.plan import BlockSize, Need, Tier, WeightSize
 from headrace.planning.planner import Planner
-from headrace.transfer.cargo import room_for
+from headrace.transfer.batch import room_for
 
 TARGET = 0.40
 WARM_UP, TOKENS = 8, 16

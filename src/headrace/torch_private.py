@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, TypeVar, cast
 
 import torch
 from torch import _weights_only_unpickler, nn
+from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -18,7 +19,7 @@ Subclass = TypeVar("Subclass", bound=torch.Tensor)
 
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = _C.TensorBase.data.__set__
-own_gradient: Any = _C.TensorBase.grad
+without_torch_function = _C.DisableTorchFunctionSubclass
 version_of: Callable[[torch.Tensor], int] = _C.TensorBase._version.__get__
 
 # Tensors
@@ -36,6 +37,11 @@ def make_wrapper(
     tensor = torch.Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)
     _C._set_throw_on_mutable_data_ptr(tensor)
     return cast(Subclass, tensor)
+
+
+def asked_for_an_address(error: Exception) -> bool:
+    """Whether C++ code has failed on a tensor with no memory."""
+    return "Cannot access data pointer" in str(error)
 
 
 def make_leaf(cls: type[Subclass], view: torch.Tensor) -> Subclass:
@@ -75,9 +81,21 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
         tensor._post_accumulate_grad_hooks = late_hooks
 
 
+def count_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors, and slices of the storage, point into it."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1  # The Python object is one.
+
+
 def is_shared(tensor: torch.Tensor) -> bool:
     """Whether any other tensor points into this one's storage."""
-    return bool(_C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)  # The tensor, and the storage object.
+    return bool(_C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+
+
+def is_shared_memory(storage: torch.UntypedStorage) -> bool:
+    """Whether it has been through `share_memory_`. The public `is_shared` is also true of any mapped file."""
+    return (
+        storage.device.type == "cpu" and storage.is_shared() and bool(storage.filename or storage._get_shared_fd() >= 0)
+    )
 
 
 def reduce_to_device(tensor: torch.Tensor, device: torch.device) -> tuple[Any, ...]:
@@ -117,8 +135,8 @@ def storage_identity(storage: torch.UntypedStorage) -> int:
 
 
 def in_transform() -> bool:
-    """Whether `torch.vmap`, `torch.func.grad` or the like is running."""
-    return _C._functorch.peek_interpreter_stack() is not None
+    """Whether `torch.vmap`, `torch.func.grad`, forward-mode differentiation or the like is running."""
+    return _C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0
 
 
 def redirect_torch_save(redirect: Callable[[Any], AbstractContextManager[Any]]) -> Callable[[], None]:

@@ -169,6 +169,35 @@ def test_other_side_effects_are_not_repeated(capped, effect):
         capped(Stateful)(30)
 
 
+CALLS = 0
+
+
+@pytest.mark.parametrize("where", ["generator", "global", "closure", "class"])
+def test_state_outside_the_module_is_not_changed_twice(capped, where):
+    noise, seen = torch.Generator(), []
+
+    def count():
+        global CALLS
+        CALLS += 1
+
+    class Counter:
+        calls = 0
+
+    def count_in_a_class():
+        Counter.calls += 1
+
+    effects = {"generator": lambda: torch.rand(1, generator=noise), "closure": lambda: seen.append(1)}
+    effect = (effects | {"global": count, "class": count_in_a_class})[where]
+
+    class Outside(Hungry):
+        def forward(self, x):
+            effect()
+            return super().forward(x)
+
+    with pytest.raises(torch.OutOfMemoryError):
+        capped(Outside)(30)
+
+
 def test_activations_that_cannot_fit_are_explained(capped):
     call = capped()
     with pytest.raises(headrace.BudgetError, match=r"Weights take .*Activations .* take .*smaller batch") as caught:

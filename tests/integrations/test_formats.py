@@ -275,7 +275,7 @@ def test_experts_are_read_on_demand_from_packed_weights(device, tmp_path, kind):
     with torch.inference_mode():
         same(loaded(ids).logits, model.to(device)(ids).logits)
     experts = loaded.model.layers[0].mlp.experts
-    stored = sum(leaf.nbytes for each in experts.parameters() for leaf in each._cell.source.leaves())
+    stored = sum(leaf.nbytes for each in experts.parameters() for leaf in each._storage.source.leaves())
     assert is_packed(experts.gate_up_proj) and 0 < handle.stats().bytes_read - before < stored
     stats, limits = handle.stats(), handle.plan.budgets
     assert stats.peak_ram_bytes <= limits["ram"] and stats.peak_vram_bytes <= limits.get("vram", 0)

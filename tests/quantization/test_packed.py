@@ -15,7 +15,7 @@ from torch import nn
 import headrace
 from headrace import CheckpointError, OptionError
 from headrace.quantization.ggml import FORMATS
-from headrace.quantization.packed import held_form
+from headrace.quantization.packed import packed_form
 from headrace.quantization.scales import fold_scales
 from headrace.tensors import source
 from headrace.tensors.lazy import is_packed
@@ -76,7 +76,7 @@ def scaled_state(state, suffix="weight_scale", dtype=E4M3, block=None):
 def load(path, device, budget="min", build=Net, **options):
     with headrace.empty_weights():
         model = build()
-    headrace.offload(model, checkpoint=path, **budgets(device, budget), **options)
+    headrace.offload(model, checkpoint=path, **budgets(device, budget), **{"fused": False} | options)
     return model
 
 
@@ -100,7 +100,7 @@ def pair(kind, device, folder, budget=800_000):
     state = model.state_dict()
     stored, values = scaled_state(state)
     if kind == "loaded":
-        headrace.offload(model, storage_dtype=E4M3, **budgets(device, budget))
+        headrace.offload(model, storage_dtype=E4M3, fused=False, **budgets(device, budget))
     elif kind == "storage":
         model = load(save(state, folder / "wide"), device, budget, storage_dtype="fp8")
     elif kind == "fp8":
@@ -211,8 +211,8 @@ def test_storage_dtypes_spare_what_they_should(device, tmp_path, storage, dtype,
 
 
 def test_storage_dtype_is_checked():
-    with pytest.raises(OptionError, match=r"storage_dtype=torch\.int8"):
-        headrace.offload(Net(1), storage_dtype=torch.int8)
+    with pytest.raises(OptionError, match=r"storage_dtype=torch\.int16"):
+        headrace.offload(Net(1), storage_dtype=torch.int16)
 
 
 @pytest.mark.parametrize(
@@ -330,14 +330,14 @@ def test_packed_tensors_stay_packed_through_fusion_and_rearrangement(tmp_path, m
         lambda state: state["a"][1:3].transpose(1, 2).contiguous(),
         lambda state: torch.cat([state["a"], state["b"]], 2).half(),
     ):
-        expected, wide = change(values), change(headrace.open_checkpoint(tmp_path / "file"))._cell.source
-        expected, (packed, widen) = expected.view(-1).view(torch.uint8), held_form(wide)
-        widen(packed.read(), out := torch.empty_like(expected))
+        expected, wide = change(values), change(headrace.open_checkpoint(tmp_path / "file"))._storage.source
+        expected, (packed, packing) = expected.view(-1).view(torch.uint8), packed_form(wide)
+        packing.dequantize(packed.read(), out := torch.empty_like(expected))
         same(out, expected)
         assert packed.nbytes <= wide.nbytes * 18 / 64
         if not isinstance(wide, source.Rearranged):
             same(wide.slice(100, 5000).read(), expected[100:5100])
-            assert held_form(wide.slice(0, wide.nbytes // 2))[0].nbytes == packed.nbytes // 2
+            assert packed_form(wide.slice(0, wide.nbytes // 2))[0].nbytes == packed.nbytes // 2
 
 
 def test_bad_gguf_files_are_refused(tmp_path):
@@ -377,6 +377,6 @@ def test_packed_weights_under_other_modes_and_threads(tmp_path, mode):
 def test_a_packed_model_is_freed_without_the_collector(tmp_path):
     model, plain = pair("fp8", torch.device("cpu"), tmp_path)
     agree(model, plain)
-    cell = weakref.ref(model.head.weight._cell.held)
+    cell = weakref.ref(model.head.weight._storage)
     del model
     assert cell() is None

@@ -1,5 +1,6 @@
 """Interruptions, errors, threads, forks, changing files, and what is left behind."""
 
+import copy
 import errno
 import gc
 import os
@@ -15,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
-from helpers import Net, same, save
+from helpers import LAYER, Net, budgets, same, save
 
 import headrace
 
@@ -91,6 +92,22 @@ def test_a_full_disk_loses_no_edit(twins, monkeypatch):
         with pytest.raises(headrace.HeadraceError, match=r"No space.*spill_dir"):
             pair.agree()
     pair.agree()
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_an_offload_that_meets_a_full_disk_leaves_the_model_as_it_was(device, monkeypatch, dtype):
+    def nearly_full(fd, data, offset, write=os.pwrite):
+        if offset > 3 * LAYER:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(fd, data, offset)
+
+    plain = Net()
+    model = copy.deepcopy(plain)
+    monkeypatch.setattr(os, "pwrite", nearly_full)
+    with pytest.raises(headrace.HeadraceError, match="No space"):
+        headrace.offload(model, dtype=dtype, **budgets(device, "min"))
+    assert headrace.handle(model) is None
+    same(dict(model.state_dict()), dict(plain.state_dict()))
 
 
 @pytest.mark.parametrize("change", ["overwrite", "truncate"])

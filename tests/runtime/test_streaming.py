@@ -116,12 +116,10 @@ def test_reads_go_on_while_a_block_computes_and_past_the_end_of_a_pass(twins):
     store = pair.handle._engine.store
     queued = []
     for layer in pair.model.layers:
-        layer.register_forward_hook(
-            lambda *_: queued.append(sum(load.started for load in store.residence.ordered._queue))
-        )
+        layer.register_forward_hook(lambda *_: queued.append(sum(load.started for load in store.tiers.ordered._queue)))
     pair.agree(times=1)
     assert min(queued) >= 1
-    assert store.residence.ordered._queue[0].started
+    assert store.tiers.ordered._queue[0].started
 
 
 @pytest.mark.parametrize("budget", ["min", 0.3, 1.0])

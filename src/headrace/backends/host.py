@@ -1,9 +1,11 @@
 """RAM: page-aligned allocations, and how much is free."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +28,12 @@ def map_pages(nbytes: int) -> mmap.mmap:
 
 def as_tensor(pages: mmap.mmap, skew: int = 0) -> torch.Tensor:
     return torch.frombuffer(pages, dtype=torch.uint8, offset=skew)
+
+
+def trim_heap() -> None:
+    """glibc keeps freed memory for itself while a small allocation lies above it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def most_pinned() -> float:

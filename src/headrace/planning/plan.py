@@ -1,6 +1,6 @@
 """What the planner is told, and what it answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from functools import cached_property
@@ -51,8 +51,8 @@ class WeightSize:
     scratch: int = 0
     """What a cast or rearrangement takes on the device, each time that it comes from disk."""
     in_file: bool = True
-    widened: int = 0
-    """What a packed weight takes on the device at every use, also when it is resident."""
+    dequantized: int = 0
+    """What a packed weight takes on the device at every use, unless its products are fused."""
 
 
 @dataclass(frozen=True)
@@ -80,11 +80,17 @@ class BlockSize:
 
     @cached_property
     def scratch(self) -> int:
-        return sum(weight.scratch + weight.widened for weight in self.weights)
+        return sum(weight.scratch + weight.dequantized for weight in self.weights)
 
     @cached_property
-    def widened(self) -> int:
-        return sum(weight.widened for weight in self.weights)
+    def dequantized(self) -> int:
+        return sum(weight.dequantized for weight in self.weights)
+
+
+def takes_turns(blocks: Iterable[BlockSize]) -> set[str]:
+    """The components that take turns in the device's memory. None, if only one has blocks that may leave it."""
+    components = {block.component for block in blocks if not block.keep}
+    return components if len(components) > 1 else set()
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from headrace.errors import BudgetError
-from headrace.planning.plan import BlockSize, Need, Plan, Rings, Tier
+from headrace.planning.plan import BlockSize, Need, Plan, Rings, Tier, takes_turns
 from headrace.planning.rings import (
-    BLOCKS_AHEAD_OF_A_GPU,
+    DEEP,
+    SHALLOW,
     SMALLEST_GOOD_RING,
+    STAGING,
     Blocks,
     good_rings,
     least_rings,
@@ -37,21 +39,15 @@ class Planner:
     """Whether the device's memory is RAM, and yet weights are copied to it. Each ring is then there twice."""
     staged: bool = True
     """Whether reads for a GPU pass through RAM."""
-    lean: bool = False
-    """Whether the disk is so slow that only bytes count. Two small blocks then keep it busy."""
+    slow_disk: bool = False
+    """Whether passes were seen to do little but wait for the disk."""
 
     def plan(self, device: str, budgets: Mapping[Tier, int], options: Mapping[Tier, str] | None = None) -> Plan:
         """`budgets` go from the fastest tier down. `options` names the option behind each, if it is not the tier."""
         top, budget = next(iter(budgets.items()))
         least = (replace(self, together=0) if self.together else self).least_on_device()
         _require((options or {}).get(top, top.value), budget, least)
-        plan = self._fill(device, budgets, from_disk=False)
-        disk_feeds_a_gpu = top is Tier.VRAM and self.staged and not self.one_memory and plan.disk_bytes_per_pass
-        return self._fill(device, budgets, from_disk=True) if disk_feeds_a_gpu else plan
-
-    def _fill(self, device: str, budgets: Mapping[Tier, int], from_disk: bool) -> Plan:
-        top, budget = next(iter(budgets.items()))
-        resident, ring, scratch = self._fill_device(budget, from_disk)
+        resident, ring, scratch = self._fill_device(budget, self._depth(budgets))
         rings, below = {top: ring}, dict[str, Tier]()
         if self.one_memory:
             rings[Tier.RAM] = Rings(max(ring.ordered, SMALLEST_STAGING), ring.routed)
@@ -65,17 +61,23 @@ class Planner:
         tiers = {name: top if name in resident else below.get(name, Tier.DISK) for name in names}
         return Plan(device, self.blocks, tiers, below, dict(budgets), rings, scratch, dict(self.fixed))
 
+    def _depth(self, budgets: Mapping[Tier, int]) -> int:
+        """Of the device's ring."""
+        needed = _bytes(
+            [block for block in self.blocks if block.running and block.uses and block.need is not Need.ROWS]
+        )
+        disk_feeds_a_gpu = (
+            Tier.VRAM in budgets and self.staged and not self.one_memory and needed > sum(budgets.values())
+        )
+        return SHALLOW if self.slow_disk or disk_feeds_a_gpu else DEEP
+
     def least_on_device(self) -> int:
         return self._unavoidable + min(_bytes(held) + self._cost(flowing) for held, flowing in self._choices)
 
     def least_in_ram(self, budgets: Mapping[Tier, int]) -> int:
         """The smallest budget for the RAM beside GPUs with these budgets."""
-        held = (self._fill_device(budgets[Tier.VRAM], from_disk)[0] for from_disk in (False, True))
+        held = (self._fill_device(budgets[Tier.VRAM], depth)[0] for depth in (SHALLOW, DEEP))
         return max(sum(self._least_staging(resident, self._fill_second(resident, budgets))) for resident in held)
-
-    @cached_property
-    def takes_turns(self) -> bool:
-        return len({block.component for block in self._free}) > 1
 
     @cached_property
     def _spread(self) -> dict[str, float]:
@@ -116,7 +118,7 @@ class Planner:
         return sum(
             max(
                 max((block.scratch for block in flowing if block.need is need), default=0),
-                max((block.widened for block in self.blocks if block.need is need), default=0),
+                max((block.dequantized for block in self.blocks if block.need is need), default=0),
             )
             for need in (Need.ORDERED, Need.ROUTED)
         )
@@ -124,17 +126,15 @@ class Planner:
     def _cost(self, flowing: Blocks) -> int:
         return sum(self._rings_for(flowing)) * (1 + self.one_memory) + self._scratch(flowing)
 
-    def _fill_device(self, budget: int, from_disk: bool) -> tuple[set[str], Rings, int]:
+    def _fill_device(self, budget: int, depth: int) -> tuple[set[str], Rings, int]:
         """The resident weights, the rings, and the size of the scratch space."""
         room, copies = budget - self._unavoidable, 1 + self.one_memory
         running = self._choice(lambda block: block.running and not block.stream)
         choices = [*self._choices[:2], running, *_outliers(self._free), self._choices[2]]
         first, flowing = next((each for each in choices if _bytes(each[0]) + self._cost(each[1]) <= room), choices[-1])
         scratch = self._scratch(flowing)
-        most, ahead = (room - _bytes(first) - scratch) // copies, BLOCKS_AHEAD_OF_A_GPU[0] if from_disk else None
-        rings = good_rings(flowing, least := self._rings_for(flowing), room, most, ahead)
-        if self.lean:
-            rings = rings._replace(ordered=min(rings.ordered, least.ordered + typical_size(flowing)))
+        most = (room - _bytes(first) - scratch) // copies
+        rings = good_rings(flowing, self._rings_for(flowing), room, most, depth)
         names = {block.name for block in first}
         ranked = sorted(
             (block for block in self._free if not block.stream),
@@ -158,7 +158,7 @@ class Planner:
         copied. The choice then does not depend on whose turn it is. The same goes for experts.
         """
         return sorted(
-            self._free if self.takes_turns else self._absent(resident),
+            self._free if takes_turns(self.blocks) else self._absent(resident),
             key=lambda block: (
                 block.need is Need.ROUTED and block.weights[0].name in resident,
                 *_worth(block),
@@ -181,7 +181,7 @@ class Planner:
         elif _bytes(wanted) + SMALLEST_STAGING <= room:  # The ring is only for loading.
             rings = Rings(min(room - _bytes(wanted), SMALLEST_GOOD_RING), 0)
         else:
-            rings = good_rings(wanted, self._least_staging(resident, second), room, room, BLOCKS_AHEAD_OF_A_GPU[1])
+            rings = good_rings(wanted, self._least_staging(resident, second), room, room, STAGING)
         return _take(wanted, room - sum(rings)), rings
 
 

@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from headrace.planning.plan import BlockSize, Need, Rings, Tier
 
-BLOCKS_AHEAD = 3
-BLOCKS_AHEAD_OF_A_GPU = 1, 2
-"""In the device's ring and in RAM's, where a disk feeds a GPU. It is so much the slower that only its bytes matter."""
-EXPERTS_AHEAD = 16
+SHALLOW, STAGING, DEEP = 1, 2, 6
+"""How many typical blocks a ring prefetches.
+
+Where a disk is so much slower than what it feeds that only its bytes matter, one is enough, and two in RAM that
+stages reads for a GPU. Otherwise a deep ring rides out uneven blocks.
+"""
+EXPERTS_AHEAD = 32
 SMALLEST_GOOD_RING = 64 << 20
 """Below this, a ring of small blocks does not keep a fast disk busy."""
 SMALLEST_GOOD_BLOCK, LARGEST_GOOD_BLOCK = 16 << 20, 64 << 20
@@ -15,13 +18,13 @@ SMALLEST_GOOD_BLOCK, LARGEST_GOOD_BLOCK = 16 << 20, 64 << 20
 Blocks = Sequence[BlockSize]
 
 
-def block_limit(total: int, budgets: Mapping[Tier, int], lean: bool) -> int:
+def block_limit(total: int, budgets: Mapping[Tier, int], slow_disk: bool) -> int:
     """The size above which a module is split into finer blocks."""
     on_device = next(iter(budgets.values()))
     if total <= on_device:
         return max(total // 8, 1)
     room = min(budgets.values()) if total > sum(budgets.values()) else on_device
-    limit = room // 64 if lean else min(room // 6, max(room // 24, SMALLEST_GOOD_BLOCK))
+    limit = room // 64 if slow_disk else min(room // 6, max(room // 24, SMALLEST_GOOD_BLOCK))
     return 1 << max(min(limit, LARGEST_GOOD_BLOCK), 1).bit_length() - 1
 
 
@@ -38,16 +41,16 @@ def least_rings(blocks: Blocks) -> Rings:
     return Rings(max(ordered, default=0), max(routed, default=0))
 
 
-def good_rings(blocks: Blocks, least: Rings, room: int, most: int, ahead: int | None) -> Rings:
+def good_rings(blocks: Blocks, least: Rings, room: int, most: int, depth: int) -> Rings:
     """Rings that keep the link busy, as far as that takes no great share of `room`, and together at most `most`."""
     typical = typical_size(blocks)
     everything = sum(block.in_ring for block in blocks if block.need is Need.ORDERED)
-    floor = min(SMALLEST_GOOD_RING, room // 4)
-    if everything > most:  # A model that nearly fits has little to read, so the ring should not double that.
-        floor = min(floor, (everything - most) // 2)
-    ideal = max(least.ordered + (ahead or BLOCKS_AHEAD) * typical, floor)
-    if ahead is None:  # A deeper ring rides out uneven blocks, and is worth it where it adds little to a pass.
-        ideal = max(ideal, min(least.ordered + 2 * BLOCKS_AHEAD * typical, (everything - room) // 16))
+    ideal = least.ordered + depth * typical
+    if depth == DEEP:  # Its second half is worth having only where it adds little to what a pass reads.
+        ideal = min(ideal, max(least.ordered + depth // 2 * typical, (everything - room) // 16))
+    if depth > SHALLOW:  # A model that nearly fits has little to read, so the ring should not double that.
+        missing = (everything - most) // 2 if everything > most else room
+        ideal = max(ideal, min(SMALLEST_GOOD_RING, room // 4, missing))
     ordered = max(min(ideal, max(least.ordered + typical, room // 3), everything), least.ordered)
     routed = max(min(EXPERTS_AHEAD * least.routed, room // 8), least.routed)
     ordered = max(min(ordered, most - least.routed), 0)

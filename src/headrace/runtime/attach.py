@@ -1,5 +1,6 @@
 """Puts modules under an engine, taking them over from the one that they had."""
 
+import threading
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,8 @@ from headrace.runtime.options import Options
 from headrace.tensors.lazy import Lazy
 from headrace.torch_private import CALL
 
+_first_calls = threading.Lock()
+
 
 def attach(roots: Roots, options: Options, values: Mapping[int, torch.Tensor]) -> Handle:
     """Every refusal comes before the first change."""
@@ -30,6 +33,7 @@ def attach(roots: Roots, options: Options, values: Mapping[int, torch.Tensor]) -
     engine = Engine(roots, options)
     with engine.working():
         proposal = engine.propose(values)
+        proposal.spill_first()
         handle = None
         for old, names in taken.items():
             with old.turn, old.working():
@@ -55,9 +59,9 @@ def engine_of(module: nn.Module) -> Engine | None:
 def _own_engine(module: nn.Module) -> Engine | None:
     holder = gate_of(module) or vars(module).get(ANCHOR)
     if holder is not None:
-        return None if holder.engine.closed else holder.engine
-    cells = (each._cell for each in module.parameters(recurse=False) if isinstance(each, Lazy))
-    stores = {home() for cell in cells if (home := getattr(cell.keeper(), "home", None))}
+        return holder.engine if isinstance(holder.engine, Engine) and not holder.engine.closed else None
+    storages = (each._storage for each in module.parameters(recurse=False) if isinstance(each, Lazy))
+    stores = {store for storage in storages if (store := storage.owner())}
     return next((engine for engine in all_engines() if engine.store in stores), None) if stores else None
 
 
@@ -70,20 +74,34 @@ class Anchor:
     def __reduce__(self) -> Any:
         return type(None), ()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> None:
-        twin = memo.get(id(self._root()))
-        if twin is not None:  # It is still empty, so it is offloaded when it is first called.
-            vars(twin)[CALL] = _FirstCall(twin, self.engine.options)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_FirstCall | None":
+        return _FirstCall.of(memo.get(id(self._root())), self.engine.options)
 
 
 class _FirstCall:
+    """A copy of a model is still empty when it is made, so it is offloaded when it is first called."""
+
+    engine = None
+
     def __init__(self, module: nn.Module, options: Options) -> None:
         self._module, self._options = weakref.ref(module), options
+        vars(module)[CALL] = self
+
+    @classmethod
+    def of(cls, module: nn.Module | None, options: Options) -> "_FirstCall | None":
+        return None if module is None else cls(module, options)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_FirstCall | None":
+        return self.of(memo.get(id(self._module())), self._options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
         assert module is not None
-        vars(module).pop(CALL, None)
-        device = next(module.parameters(), torch.empty(0)).device
-        attach({"": module}, self._options.for_copy(device), {})
+        with _first_calls:
+            if vars(module).get(CALL) is self:
+                device = next(module.parameters(), torch.empty(0)).device
+                attach({"": module}, self._options.for_copy(device), {})
         return module(*args, **kwargs)

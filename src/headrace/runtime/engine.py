@@ -3,10 +3,10 @@
 import logging
 import os
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -15,34 +15,29 @@ from torch import nn
 
 from headrace.backends import Backend, backend_for
 from headrace.errors import BudgetError, HeadraceError
-from headrace.planning.plan import Plan, Tier
+from headrace.planning.plan import Tier
 from headrace.planning.rings import block_limit
+from headrace.runtime import stats
 from headrace.runtime.experts.tables import Table
 from headrace.runtime.gate import Gate, gate_of
 from headrace.runtime.memory.store import Store
 from headrace.runtime.model.inventory import SMALLEST_WEIGHT, Inventory, find_tensors, refuse_unusable
-from headrace.runtime.model.selection import Roots, Selection
+from headrace.runtime.model.selection import Roots, Selection, named_modules
+from headrace.runtime.model.weights import Weight
+from headrace.runtime.operators import give_shortcuts
 from headrace.runtime.options import Options
 from headrace.runtime.policy.governor import Governor
 from headrace.runtime.policy.usage import Usage
+from headrace.runtime.recovery import shedding, shortage
 from headrace.runtime.survey import Proposal, device_of, survey
-from headrace.tensors.cell import Cell
 from headrace.tensors.spill import Spill
-from headrace.torch_private import CALL, in_transform, never_compiled
+from headrace.tensors.storage import LazyStorage, State
+from headrace.torch_private import CALL, in_transform, never_compiled, transparent_to_compiler
 from headrace.transfer.ledger import Ledger
 
 log = logging.getLogger("headrace")
 
 ANCHOR = "_headrace"
-
-
-@dataclass
-class Record:
-    """What a handle can still tell after the model is gone."""
-
-    ledger: Ledger
-    spill: Spill
-    plan: Plan = None  # type: ignore[assignment]
 
 
 class Engine:
@@ -51,7 +46,7 @@ class Engine:
     def __init__(self, roots: Roots, options: Options) -> None:
         self.options = options
         self.ledger, self.spill = Ledger(), Spill(options.spill_dir)
-        self.record = Record(self.ledger, self.spill)
+        self.record = stats.Record(self.ledger, self.spill)
         self.selection = Selection(roots, options)
         self.governor = self._govern(options.device)
         self.store = self.governor.store
@@ -63,9 +58,8 @@ class Engine:
             log.warning("On %s there is one memory, so swapped blocks stream from disk.", options.device)
         self._roots = {name: weakref.ref(root) for name, root in roots.items()}
         self._gates: weakref.WeakSet[Gate] = weakref.WeakSet()
-        self._tables: dict[Cell, Table] = {}
-        self._unfilled: list[Cell] = []
-        self._in_graphs: dict[Cell, torch.Tensor] = {}
+        self._tables: dict[LazyStorage, Table] = {}
+        self._unfilled: list[LazyStorage] = []
         self._usage = Usage()
         self._limit = 0
 
@@ -77,8 +71,8 @@ class Engine:
         """A model that has been moved to the offload device, or off the GPUs, does without that tier."""
         second = self.options.offload_device
         if second is None or second == backend.device or second.type != backend.device.type:
-            return Store(backend, None, self.ledger, self.options.reader)
-        return Store(backend, backend_for(second, pin=False), self.ledger, self.options.reader)
+            return Store(backend, None, self.ledger, self.options)
+        return Store(backend, backend_for(second, pin=False), self.ledger, self.options)
 
     @property
     def roots(self) -> dict[str, nn.Module]:
@@ -108,9 +102,9 @@ class Engine:
         found = [each for each in found if arriving or not (each.is_activation or each.value.is_meta)]
         moved_to = device if arriving else device_of(found, device)
         governor = self.governor if moved_to == device else self._govern(moved_to)
-        self.store.experts.tell_rates()
+        self.store.experts.cache.tell_rates()
         self.store.interrupt()
-        self.store.residence.tidy()  # An edited table is a table again once it is in a file.
+        self.store.tiers.evict()  # An edited table is a table again once it is in a file.
 
         def attempt(leave_plain: bool) -> Proposal:
             inventory = Inventory(
@@ -120,7 +114,8 @@ class Engine:
                 self.spill,
                 arriving=arriving,
                 leave_plain=leave_plain,
-                is_foreign=lambda cell: not arriving and self._is_foreign(cell),
+                fused=self.options.fused,
+                is_foreign=lambda storage: not arriving and self._is_foreign(storage),
             )
             return survey(roots, found, inventory, governor, self.selection, self._tables, self._usage.routed)
 
@@ -133,16 +128,15 @@ class Engine:
                     return proposal
         return attempt(leave_plain=False)
 
-    def _is_foreign(self, cell: Cell) -> bool:
-        home = getattr(cell.keeper(), "home", None)
-        return home is not None and home() not in (self.store, None)
+    def _is_foreign(self, storage: LazyStorage) -> bool:
+        return storage.owner() not in (self.store, None)
 
     def carry_out(self, proposal: Proposal) -> None:
         governor, store = proposal.governor, proposal.governor.store
-        store.stale = True  # Until all is done, so that after an interruption the next call starts over.
+        store.invalidate("a plan is being applied")  # So that after an interruption the next call starts over.
         if governor is not self.governor:
             self.store.adopt([])
-            self.store.residence.drop_rings()
+            self.store.tiers.drop_rings()
             self.governor.leave()
             store.lock, store.threads = self.store.lock, self.threads
             self.governor, self.store = governor, store
@@ -150,13 +144,13 @@ class Engine:
         governor.budgets.join()
         self._ask_neighbours()
         proposal.inventory.commit()
-        for weight, table in proposal.tables.items():
-            table.weight = weight
-            table.install()
         store.adopt(proposal.blocks)
+        for table in proposal.tables.values():
+            table.install()
         for weight in store.weights:
-            weight.cell.spill = weight.value_cell.spill = self.spill
-        self._tables = {table.cell: table for table in proposal.tables.values()}
+            weight.storage.spill = self.spill
+        give_shortcuts(self.roots.values(), store.weights)
+        self._tables = {table.storage: table for table in proposal.tables.values()}
         self._unfilled, self._limit = proposal.inventory.unfilled, self._block_limit(proposal.room)
         self._place_gates(proposal)
         self._usage.restart()
@@ -168,7 +162,7 @@ class Engine:
         roots = self.roots
         self._roots = {name: weakref.ref(root) for name, root in roots.items()}
         old = {gate for gate in self._gates if not gate.falls_back}
-        gates = {Gate.install(self, site, site.module in roots.values()) for site in proposal.sites}
+        gates = {Gate.install(self, gated, gated.module in roots.values()) for gated in proposal.gated_modules}
         self._gates.update(gates)
         for gate in old - gates:
             gate.remove()
@@ -177,7 +171,7 @@ class Engine:
             gate.watch()
 
     def _block_limit(self, room: Mapping[Tier, int]) -> int:
-        return block_limit(self.governor.budgets.weights, room, self.governor.is_lean)
+        return block_limit(self.governor.budgets.weights, room, self.governor.has_slow_disk)
 
     def refresh(self) -> None:
         """Look at the model afresh, and plan for what is there."""
@@ -210,7 +204,7 @@ class Engine:
             or gate_of(root) is None
             or gate.has_changed()
             or self.store.ring_is_clogged()
-            or any(cell.source is None for cell in self._unfilled)
+            or any(storage.source is None for storage in self._unfilled)
             or not all(table.is_current for table in self._tables.values())
         )
 
@@ -242,8 +236,31 @@ class Engine:
 
     # Passes
 
+    @property
+    def is_watchful(self) -> bool:
+        return self.governor.is_watchful
+
+    @transparent_to_compiler
+    def run_pass(self, gate: Gate, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An inner module takes no turn: the model's own threads may be calling it."""
+        thread = threading.get_ident()
+        with self.turn if gate.is_root else nullcontext():
+            try:
+                self.threads.add(thread)
+                began = time.perf_counter()
+                self._begin_pass(gate, args, kwargs)
+                try:
+                    result = gate.run(args, kwargs)
+                except (RuntimeError, MemoryError) as error:
+                    self._give_up(error)
+                    raise
+                self._end_pass(gate, began)
+                return result
+            finally:
+                self.threads.discard(thread)
+
     @never_compiled
-    def begin_pass(self, gate: Gate, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _begin_pass(self, gate: Gate, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
             raise HeadraceError("A trace or an export needs all the weights at once. Call the handle's remove() first.")
         if self.store.backend.is_capturing():
@@ -251,6 +268,7 @@ class Engine:
         if len(self.threads) > 1 or self.closed or in_transform():
             return
         with self.store.lock:
+            self.store.begin_pass()
             outdated = gate.is_root and self._usage.begin_pass(gate.component, self.store)
             if self._has_changed(gate):
                 self.refresh()
@@ -265,26 +283,54 @@ class Engine:
                     self._replan(room)
                 if room and governor.budgets.gauge(governor.budgets.top).held < held:
                     self.store.backend.empty_cache()
-            self.store.experts.begin_pass()
+            self.store.experts.cache.begin_pass()
             self.governor.activations.start()
 
     def _hold_for_graph(self, gate: Gate) -> None:
         """A graph replays addresses, so the weights that it may have seen stay there for as long as the model lives."""
         weights = [weight for weight in self.store.weights if weight.component == gate.component]
-        if self._has_changed(gate) or not all(each.cell.resident and not each.packing for each in weights):
+        if self._has_changed(gate) or not all(map(self._can_be_captured, weights)):
             raise HeadraceError(
                 "A CUDA graph needs all the weights on the device, at fixed addresses. Raise the vram budget and call "
                 "the model once before capturing, or compile its blocks with torch.compile."
             )
         for weight in weights:
-            self._in_graphs.setdefault(weight.cell, weight.load())
+            weight.storage.pin()
+
+    def _can_be_captured(self, weight: Weight) -> bool:
+        """Picking rows of a table takes the host, and dequantized values take scratch memory that may be moved."""
+        return weight.storage.state is State.RESIDENT and not (weight.dequantizes or weight.storage.table)
 
     @never_compiled
-    def end_pass(self) -> None:
-        self.governor.end_pass()
+    def _end_pass(self, gate: Gate, began: float) -> None:
+        with self.store.lock:
+            self.governor.end_pass()
+        stats.end_pass(self.ledger, self.store.backend, gate.component, began)
 
-    def let_fall_back(self, name: str, module: nn.Module) -> None:
+    # Running out of memory
+
+    def _may_shed(self) -> list[Governor]:
+        device = self.store.backend.device
+        idle = (other for other in self.neighbours() if not other.threads and other.store.backend.device == device)
+        return [engine.governor for engine in (self, *idle)]
+
+    @never_compiled
+    def _give_up(self, error: Exception) -> None:
+        shedding.give_up(self._may_shed(), error)
+
+    def make_room(self, error: Exception, module: nn.Module) -> bool:
+        """After an allocation failed inside `module`. True if it is worth calling that again."""
+        if any(shedding.shed(governor, shortage.bytes_wanted(error)) for governor in self._may_shed()):
+            return True
+        culprit = shortage.small_culprit(error, set(module.modules())) if self.store.backend.has_vram else None
+        if culprit is not None:
+            self._let_fall_back(culprit)
+        return culprit is not None
+
+    def _let_fall_back(self, module: nn.Module) -> None:
         """Give a module without weights a gate, through which it computes on the CPU when it must."""
+        name = next(name for name, other in named_modules(self.roots) if other is module)
+        log.warning("%r does not fit on %s, so it computes on the CPU.", name, self.store.backend.device)
         gate = vars(module)[CALL] = Gate(self, module)
         gate.component = next(component for component, root in self.roots.items() if module in root.modules())
         gate.name, gate.falls_back = name, True
@@ -302,7 +348,8 @@ class Engine:
             gate.remove()
             self._gates.discard(gate)
         self.store.abandon(names)
-        self.store.stale, self.closed = True, not self.roots
+        self.store.invalidate("components have left")
+        self.closed = not self.roots
         if self.closed:
             self.governor.leave()
         return self.closed

@@ -1,61 +1,82 @@
-"""The gate that stands in for a module's call: it binds the module's weights for as long as the call lasts.
+"""The gate that stands in for a module's call.
 
-Gates are only for speed. Without one, each placeholder still loads itself when an operator uses it.
+Weights need no gate: each placeholder loads itself when an operator uses it. Gates mark the edges of a pass, time the
+blocks, repeat a call that ran out of memory, and bind ordinary tensors for code that cannot take a placeholder.
 """
 
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from itertools import chain, starmap
-from operator import methodcaller
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter, is_, methodcaller
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from headrace import torch_private
-from headrace.planning.plan import Need
-from headrace.runtime import stats
-from headrace.runtime.memory.weights import Bound, Slot
-from headrace.runtime.model.blocks import Block, Site
-from headrace.runtime.recovery import purity, shedding, shortage
+from headrace.runtime.memory.store import Store
+from headrace.runtime.model import binding
+from headrace.runtime.model.blocks import Block, GatedModule
+from headrace.runtime.model.weights import Slot
+from headrace.runtime.recovery import purity, shortage
 from headrace.runtime.recovery.purity import Before
 from headrace.tensors.lazy import Lazy
+from headrace.tensors.storage import State
 from headrace.tensors.subclass import inner_names
 from headrace.torch_private import CALL, never_compiled, transparent_to_compiler
 
-if TYPE_CHECKING:
-    from headrace.runtime.engine import Engine
+_call_of, _forward_of, _attributes_of = (
+    methodcaller("get", CALL),
+    methodcaller("get", "forward"),
+    attrgetter("__dict__"),
+)
 
-_call_of, _forward_of = methodcaller("get", CALL), methodcaller("get", "forward")
+
+class Driver(Protocol):
+    """What a gate needs of the engine."""
+
+    store: Store
+    closed: bool
+
+    @property
+    def is_watchful(self) -> bool: ...
+    def run_pass(self, gate: "Gate", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def make_room(self, error: Exception, module: nn.Module) -> bool: ...
 
 
 class Gate:
-    def __init__(self, engine: "Engine", module: nn.Module) -> None:
+    def __init__(self, engine: Driver, module: nn.Module) -> None:
         self.engine, self.module = engine, weakref.ref(module)
-        self._inner: Callable[..., Any] | None = vars(module).get(CALL)
+        self._inner: Callable[..., Any] | None = (
+            inner if torch_private.is_compiled(inner := vars(module).get(CALL)) else None
+        )
         self.compiled = self._inner is not None
         self.name = self.component = ""
         self.is_root = self.is_block = False
         self.falls_back = False
         """Whether the module computes on the CPU when the device has no room for it."""
-        self._parts: list[tuple[Block, list[Slot]]] = []
-        self._tables: list[dict[str, Any]] = []
+        self._lends = False
+        """Whether C++ code in the module has asked for the address of a weight."""
+        self._binds = False
+        self._blocks: list[Block] = []
+        self._slots: list[Slot] = []
+        self._entries: list[dict[str, Any]] = []
         self._attributes: list[dict[str, Any]] = []
+        self._placeholders: list[Lazy] = []
         self._wrapped: list[tuple[torch.Tensor, str]] = []
-        self._seen: list[int] = []
+        self._seen: list[object] = []
 
     @classmethod
-    def install(cls, engine: "Engine", site: Site, is_root: bool) -> "Gate":
-        gate = gate_of(site.module) or cls(engine, site.module)
-        parts: dict[int, list[Slot]] = {}
-        for weight, slots in site.slots.items():
-            parts.setdefault(weight.block, []).extend(slot for slot in slots if slot.bindable)
-        gate._parts = [(engine.store.blocks[index], slots) for index, slots in parts.items()]
-        gate.engine, gate.name, gate.component = engine, site.name, site.component
-        gate.is_root, gate.is_block = is_root, site.is_block
-        vars(site.module)[CALL] = gate
+    def install(cls, engine: Driver, gated: GatedModule, is_root: bool) -> "Gate":
+        gate = gate_of(gated.module) or cls(engine, gated.module)
+        blocks = dict.fromkeys(engine.store.blocks[weight.block] for weight in gated.slots)
+        gate._blocks = list(blocks) if gated.is_block else []
+        gate._slots = [slot for slots in gated.slots.values() for slot in slots if slot.bindable]
+        gate.engine, gate.name, gate.component = engine, gated.name, gated.component
+        gate.is_root, gate.is_block = is_root, gated.is_block
+        gate._binds = gated.has_compiled_code
+        vars(gated.module)[CALL] = gate
         return gate
 
     def remove(self) -> None:
@@ -72,117 +93,105 @@ class Gate:
         root = self.module()
         modules = list(root.modules()) if root is not None else []
         self._attributes = [vars(module) for module in modules[1:]]
-        self._tables = []
+        self._entries = []
         for parameters, buffers, children in map(torch_private.tables, modules):
-            streams_buffers = any(isinstance(each, Lazy) for each in buffers.values())
-            self._tables += (parameters, children, buffers) if streams_buffers else (parameters, children)
-        entries = chain.from_iterable(map(dict.values, self._tables))
-        self._wrapped = [(each, name) for each in entries for name in inner_names(each)]  # A cast swaps these.
+            streams_buffers = any(isinstance(buffer, Lazy) for buffer in buffers.values())
+            self._entries += (parameters, children, buffers) if streams_buffers else (parameters, children)
+        values = list(chain.from_iterable(map(dict.values, self._entries)))
+        self._placeholders = [value for value in values if isinstance(value, Lazy)]  # `swap_tensors` swaps their dicts.
+        self._wrapped = [(value, name) for value in values for name in inner_names(value)]  # A cast swaps these.
         self._seen = self._look()
 
-    def _look(self) -> list[int]:
-        entries = chain.from_iterable(map(dict.values, self._tables))
-        entries = chain(entries, starmap(getattr, self._wrapped))
-        return list(map(id, chain(entries, map(_call_of, self._attributes), map(_forward_of, self._attributes))))
+    def _look(self) -> list[object]:
+        return [
+            *chain.from_iterable(map(dict.values, self._entries)),
+            *starmap(getattr, self._wrapped),
+            *map(_attributes_of, self._placeholders),
+            *map(_call_of, self._attributes),
+            *map(_forward_of, self._attributes),
+        ]
 
     def has_changed(self) -> bool:
-        return self._look() != self._seen
+        now = self._look()
+        return len(now) != len(self._seen) or not all(map(is_, now, self._seen))
 
     @transparent_to_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        engine, thread = self.engine, threading.get_ident()
+        store = self.engine.store
         if not self.compiled and torch_private.compiler_callback():
-            self.compiled = engine.store.stale = True
-        if thread in engine.threads or torch_private.in_backward():
-            return self._run(args, kwargs)
-        if self.is_root:
-            with engine.turn:
-                return self._pass(engine, thread, args, kwargs)
-        return self._pass(engine, thread, args, kwargs)  # Takes no turn: the model's own threads may be calling.
+            self.compiled = self._binds = True
+            store.invalidate(f"{self.name or 'the model'} is compiled")
+        if threading.get_ident() in store.threads or torch_private.in_backward():
+            return self.run(args, kwargs)
+        return self.engine.run_pass(self, args, kwargs)
 
     @transparent_to_compiler
-    def _pass(self, engine: "Engine", thread: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        try:
-            engine.threads.add(thread)
-            began = time.perf_counter()
-            engine.begin_pass(self, args, kwargs)
-            try:
-                result = self._run(args, kwargs)
-            except (RuntimeError, MemoryError) as error:
-                shedding.give_up(engine, error)
-                raise
-            engine.end_pass()
-            stats.end_pass(engine, self.component, began)
-            return result
-        finally:
-            engine.threads.discard(thread)
-
-    @transparent_to_compiler
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module = self.module()
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module, store = self.module(), self.engine.store
         assert module is not None
         call = self._inner or torch_private.plain_call(module)
-        journal, backend = self.engine.ledger.journal, self.engine.store.backend
         while True:
             before = self._before(module, args, kwargs)
-            bound: list[tuple[Slot, Bound | None]] = []
-            timing = journal.enter(self.name, backend) if self.is_block else None
+            bound: list[tuple[Slot, binding.Bound]] = []
+            timing = self._enter(store)
             try:
                 try:
-                    if self._parts and not torch_private.in_transform():
+                    if self._binds or self._lends:
                         self._bind(bound)
                     return call(*args, **kwargs)
                 finally:
-                    self._unbind(bound)
-                    if timing is not None:
-                        journal.leave(timing, backend)
+                    self._leave(store, timing, bound)
             except (RuntimeError, MemoryError) as error:
-                if not self._may_repeat(module, args, kwargs, before, error):
-                    raise
-                if not (self.falls_back or shedding.make_room(self.engine, error, module)):
+                if not self._recover(module, (args, kwargs), before, error):
                     raise
             if self.falls_back:
-                return shortage.call_on_cpu(module, backend.device, args, kwargs)
+                return shortage.call_on_cpu(module, store.backend.device, args, kwargs)
 
     @never_compiled
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Before | None:
         # Watching costs microseconds for each module inside, which a short pass would feel.
-        governor = self.engine.governor
-        if governor.is_watchful or self.falls_back or type(module) in purity.STATELESS:
+        if type(module) in purity.STATELESS or self.falls_back or self.engine.is_watchful:
             return purity.observe(module, (args, kwargs), self.engine.store.backend.device)
         return None
 
     @never_compiled
-    def _may_repeat(self, module: nn.Module, args: Any, kwargs: Any, before: Before | None, error: Exception) -> bool:
-        return shortage.bytes_wanted(error) is not None and purity.rewind(module, (args, kwargs), before)
+    def _enter(self, store: Store) -> Any:
+        store.enter(self._blocks)
+        return store.ledger.journal.enter(self.name, store.backend) if self.is_block else None
 
     @never_compiled
-    def _bind(self, bound: list[tuple[Slot, Bound | None]]) -> None:
-        # Autograd would hold on to a passing view, and give it the gradient. So with gradients on, placeholders stay.
-        store, grad = self.engine.store, torch.is_grad_enabled()
-        with store.lock:
-            store.entries += 1
-            for block, slots in self._parts:
-                if block.index >= len(store.blocks) or store.blocks[block.index] is not block:
-                    return  # Another thread has just made a new plan.
-                if block.need is Need.ORDERED:
-                    block.count, block.counted = block.count + 1, store.entries
-                brings = self.is_block and not grad and not block.is_partial
-                if brings:
-                    store.arrive(block)
-                elif block.need is Need.ROUTED and not block.streams:
-                    store.experts.use(block)
-                for slot in slots:
-                    if brings or (slot.placeholder._cell.resident and not (grad and slot.placeholder.requires_grad)):
-                        bound.append((slot, slot.bind()))
+    def _leave(self, store: Store, timing: Any, bound: list[tuple[Slot, binding.Bound]]) -> None:
+        while bound:
+            binding.unbind(*bound.pop())
+        store.leave()
+        if timing is not None:
+            store.ledger.journal.leave(timing, store.backend)
 
     @never_compiled
-    def _unbind(self, bound: list[tuple[Slot, Bound | None]]) -> None:
-        for slot, view in bound:
-            if view is not None:
-                slot.unbind(view)
-        bound.clear()  # A traceback may keep this list for long.
-        self.engine.store.end_loans()
+    def _recover(self, module: nn.Module, arguments: object, before: Before | None, error: Exception) -> bool:
+        """True if the module is to be called again."""
+        if torch_private.asked_for_an_address(error) and self.is_block and not (self._lends or torch.is_grad_enabled()):
+            self._lends = True
+            error.add_note("This C++ code gets ordinary tensors for weights from now on. Call the model again.")
+            return purity.rewind(module, arguments, before)
+        if shortage.bytes_wanted(error) is None or not purity.rewind(module, arguments, before):
+            return False
+        return self.falls_back or self.engine.make_room(error, module)
+
+    @never_compiled
+    def _bind(self, bound: list[tuple[Slot, binding.Bound]]) -> None:
+        if torch_private.in_transform():
+            return
+        # Autograd would hold on to a lease, and give it the gradient. So with gradients on, placeholders mostly stay.
+        grad = torch.is_grad_enabled()
+        for slot in self._slots:
+            if not isinstance(placeholder := slot.placeholder, Lazy):
+                continue
+            storage = placeholder._storage
+            stays = storage.state is State.RESIDENT and not storage.packed and not (grad and placeholder.requires_grad)
+            passes = self.is_block and not grad and not storage.table
+            if (stays or passes) and (tensor := binding.bind(slot, self._lends)) is not None:
+                bound.append((slot, tensor))
 
 
 def gate_of(module: nn.Module) -> Gate | None:

@@ -50,7 +50,7 @@ class Handle:
 
     def stats(self) -> Stats:
         """What has been moved, held and waited for. It never waits for the device."""
-        return collect(self._record, self._reference())
+        return collect(self._record, engine.store if (engine := self._reference()) else None)
 
     @contextmanager
     def trace(self) -> Iterator[Trace]:
@@ -112,7 +112,7 @@ class Handle:
         finally:
             kept.difference_update(added)
             self._holding -= set(map(id, added))
-            engine.store.stale = True
+            engine.store.invalidate("a module need no longer be resident")
             if entered and added and not engine.closed:
                 self.release(tier=engine.governor.budgets.top, module=module)
 
@@ -132,7 +132,7 @@ class Handle:
             engine.refresh_if_changed()
             tier, weights = engine.governor.budgets.top, engine.store.weights
             needed = sum(self._record.plan.fixed.values())
-            needed += sum(weight.value_cell.nbytes for weight in weights if weight.slots)
+            needed += sum(weight.storage.nbytes for weight in weights if weight.slots)
             room = engine.governor.budgets.memory(tier)[0] + engine.governor.budgets.gauge(tier).held
             if needed > room:
                 raise BudgetError(
@@ -141,15 +141,17 @@ class Handle:
                     tier.value,
                     needed,
                 )
-            engine.store.stale = True  # If reading fails, the next call goes back to the plan.
+            engine.store.invalidate(
+                "all weights are being loaded"
+            )  # If that fails, the next call goes back to the plan.
             engine.store.interrupt()
-            engine.store.residence.bring_all()
+            engine.store.tiers.bring_all()
             plain = [
                 (each, each.tensor.lend())
                 for each in find_tensors(engine.roots, {}, {})
-                if isinstance(each.tensor, Lazy) and not isinstance(each.tensor._cell.source, Missing)
+                if isinstance(each.tensor, Lazy) and not isinstance(each.tensor._storage.source, Missing)
             ]
             engine.close()
             for each, value in plain:
-                each.tensor._cell.changed()  # type: ignore[attr-defined]
+                each.tensor._storage.mark_dirty()  # type: ignore[attr-defined]
                 put(each.tensor, each.slots, value)

@@ -25,7 +25,10 @@ _DTYPE_NAMES |= dict.fromkeys(("fp8", "float8", "e4m3", "e4m3fn", "fp8_e4m3", "f
 _DTYPE_NAMES |= dict.fromkeys(("e5m2", "fp8_e5m2"), "float8_e5m2")
 _DTYPES = {
     "dtype": ("compute in", ("bfloat16", "float16", "float32", "float64")),
-    "storage_dtype": ("hold weights in", ("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32")),
+    "storage_dtype": (
+        "hold weights in",
+        ("float8_e4m3fn", "float8_e5m2", "int8", "int4", "bfloat16", "float16", "float32"),
+    ),
 }
 
 
@@ -41,6 +44,8 @@ class Options:
     dtype: Mapping[str, torch.dtype | None]
     """By component or module name, with "default". None means the checkpoint's."""
     storage_dtype: Mapping[str, torch.dtype | None]
+    fused: bool
+    cpu_experts: bool | str
     keep: tuple[Pattern, ...]
     stream: tuple[Pattern, ...]
     blocks: tuple[Pattern, ...]
@@ -74,6 +79,8 @@ class Options:
             headroom=parse_size("headroom", value("headroom", "auto"), words=("auto",)),
             dtype=_dtypes("dtype", value("dtype", {})),
             storage_dtype=_dtypes("storage_dtype", value("storage_dtype", {})),
+            fused=checked("fused", bool, "True or False", True),
+            cpu_experts=_choice("cpu_experts", value("cpu_experts", "auto"), ("auto", True, False)),
             keep=_patterns("keep", value("keep", ())),
             stream=_patterns("stream", value("stream", ())),
             blocks=_patterns("blocks", value("blocks", ())),

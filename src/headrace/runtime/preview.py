@@ -12,6 +12,7 @@ from headrace.planning.plan import Need, Plan, Tier
 from headrace.runtime.engine import Engine
 from headrace.runtime.model.blocks import Block
 from headrace.runtime.model.selection import Roots
+from headrace.runtime.model.weights import files_of
 from headrace.runtime.options import Options
 from headrace.runtime.policy.governor import Governor
 from headrace.tensors.file import File
@@ -64,8 +65,7 @@ class Preview(Engine):
 
     @property
     def files(self) -> list[File]:
-        sources = (weight.cell.source for weight in self._proposal.inventory.weights)
-        return list({file for source in sources if source for file in source.files()})
+        return list(files_of(self._proposal.inventory.weights))
 
     def plan_for(self, component: str, budgets: Mapping[Tier, int] | None = None) -> Plan:
         """The plan while it is this component's turn, with these budgets in place of the options'."""

@@ -3,19 +3,28 @@
 import logging
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
+from headrace.backends import Backend
 from headrace.planning.plan import Need, Plan, Tier
 from headrace.planning.sizes import format_size
-from headrace.runtime.memory.weights import Weight
-from headrace.torch_private import never_compiled
-
-if TYPE_CHECKING:
-    from headrace.runtime.engine import Engine, Record
+from headrace.runtime.memory.store import Store
+from headrace.runtime.model.weights import Weight
+from headrace.tensors.spill import Spill
+from headrace.tensors.storage import State
+from headrace.transfer.ledger import Ledger
 
 log = logging.getLogger("headrace")
+
+
+@dataclass
+class Record:
+    """What a handle can still tell after the model is gone."""
+
+    ledger: Ledger
+    spill: Spill
+    plan: Plan = None  # type: ignore[assignment]
 
 
 @dataclass
@@ -64,17 +73,17 @@ class Stats:
     blocks: dict[str, BlockStats]
 
 
-def collect(record: "Record", engine: "Engine | None") -> Stats:
+def collect(record: Record, store: Store | None) -> Stats:
     ledger, plan, tables = record.ledger, record.plan, tables_of(record.plan)
     by_module: dict[str, dict[str, int]] = {}
-    plain = sum(plan.fixed.values()) if engine else 0
-    for block in engine.store.blocks if engine else ():
+    plain = sum(plan.fixed.values()) if store else 0
+    for block in store.blocks if store else ():
         if block.name not in tables:
-            plain += sum(weight.value_cell.nbytes for weight in block.weights)
+            plain += sum(weight.storage.nbytes for weight in block.weights)
         if not block.split:
             tiers = by_module.setdefault(tables.get(block.name, block.name), {tier.value: 0 for tier in plan.all_tiers})
             for weight in block.weights:
-                tiers[_tier_now(weight, ledger.offload_device)] += weight.cell.nbytes
+                tiers[_tier_now(weight, ledger.offload_device)] += weight.storage.held_bytes
     totals = sum(map(Counter, by_module.values()), Counter[str]())
 
     ledger.journal.settle()
@@ -116,17 +125,15 @@ def tables_of(plan: Plan) -> dict[str, str]:
 
 
 def _tier_now(weight: Weight, offload_device: torch.device | None) -> Tier:
-    cell = weight.cell
-    if cell.resident:
-        return Tier.RAM if cell.device.type == "cpu" else Tier.VRAM
-    return Tier.DISK if cell.host is None else Tier.VRAM2 if cell.host.device == offload_device else Tier.RAM
+    storage = weight.storage
+    if storage.state is State.RESIDENT:
+        return Tier.RAM if storage.device.type == "cpu" else Tier.VRAM
+    return Tier.DISK if storage.host is None else Tier.VRAM2 if storage.host.device == offload_device else Tier.RAM
 
 
-@never_compiled
-def end_pass(engine: "Engine", component: str, began: float) -> None:
+def end_pass(ledger: Ledger, backend: Backend, component: str, began: float) -> None:
     """Count a pass, and log a summary after 1, 2, 4 and so on of them."""
-    ledger = engine.ledger
-    ledger.journal.end_pass(component, began, engine.store.backend)
+    ledger.journal.end_pass(component, began, backend)
     if (passes := ledger.journal.passes).bit_count() == 1:
         sizes = map(format_size, (ledger.bytes_read, ledger.bytes_to_device, ledger.ram.peak, ledger.vram.peak))
         message = "After pass %d: %d misses, %.2f s waited, %s read, %s copied, at most %s of RAM and %s of VRAM."

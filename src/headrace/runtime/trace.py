@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from headrace.errors import OptionError
 from headrace.planning.plan import Plan, Tier
-from headrace.runtime.engine import Record
+from headrace.runtime.stats import Record
 from headrace.transfer.journal import Span
 
 MOST_SPANS = 500_000

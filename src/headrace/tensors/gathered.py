@@ -23,7 +23,7 @@ class Gathered(Stored):
         return self._spill.write([self.gather()]).ranges
 
     @property
-    def is_written(self) -> bool:
+    def is_direct(self) -> bool:  # type: ignore[override]
         return "ranges" in vars(self)
 
     def gather(self, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -31,11 +31,16 @@ class Gathered(Stored):
         device = CPU if out is None else out.device
         return self.scattered.in_steps(device, lambda leaf: leaf.from_files().to(device), out)
 
+    def read_into(self, out: torch.Tensor) -> int:
+        """What stays in memory needs no copy on disk."""
+        self.gather(out)
+        return sum(leaf.nbytes for leaf in self.scattered.leaves())
+
     def files(self) -> Iterator[File]:
         return self.scattered.files()
 
     def from_files(self) -> torch.Tensor:
-        return super().from_files() if self.is_written else self.gather()
+        return super().from_files() if self.is_direct else self.gather()
 
 
 def gathered(source: Source, spill: Spill) -> Source:

@@ -58,6 +58,9 @@ class Layout(NamedTuple):
         shape = (*self.shape[:dim], min(at_most, self.shape[dim] - start), *self.shape[dim + 1 :])
         return self._replace(shape=shape, offset=self.offset + start * self.stride[dim])
 
+    def t(self) -> "Layout":
+        return Layout(self.dtype, self.shape[::-1], self.stride[::-1], self.offset)
+
     def view(self, data: torch.Tensor) -> torch.Tensor:
         """The tensor, as a view of the bytes `data`."""
         typed = data.view(self.dtype) if data.numel() else data.new_empty(0, dtype=self.dtype)

@@ -1,50 +1,52 @@
 """The lazy tensor: what `open_checkpoint` gives, and the placeholder that stands in a module for a weight.
 
 It reports the real device and dtype and has no memory of its own. Views, casts, moves and concatenations of it are
-lazy again. Any other operator gets the real values, and a write goes to the cell that all its views share.
+lazy again. Any other operator gets the real values, and a write goes to the storage that all its views share.
 """
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from headrace import torch_private
+from headrace.errors import HeadraceError
 from headrace.tensors.assemble import concatenate, copy_as
-from headrace.tensors.cell import Cell
-from headrace.tensors.layout import CPU, META, Layout, window
+from headrace.tensors.layout import CPU, META, Layout, empty_bytes
 from headrace.tensors.source import PART, Recipe, Source
 from headrace.tensors.spill import Spill
+from headrace.tensors.storage import Copied, LazyStorage
 from headrace.torch_private import never_compiled, tree_map_only
 
-OWN_ATTRIBUTES = ("_cell", "_layout", "_addressed", "_is_param", "_plain_class")
-SHORTCUTS: dict[Any, Callable[..., Any]] = {}
-"""Handlers that a higher layer has for operators that need only part of a weight. They may answer NotImplemented."""
+OWN_ATTRIBUTES = ("_storage", "_layout", "_addressed", "_is_param", "_plain_class")
+HANDLERS: dict[str, Callable[..., Any]] = {}
+"""By name, what a higher layer has for operators that need less than all of a weight's values."""
 
 
 class Lazy(torch.Tensor):
-    _cell: Cell
+    _storage: LazyStorage
     _layout: Layout
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
     @staticmethod
-    def __new__(cls: type["Lazy"], cell: Any, layout: Any = True, **kwargs: Any) -> Any:
-        if isinstance(cell, torch.Tensor):  # Libraries make a parameter's replacement with `type(parameter)(data)`.
-            return torch.nn.Parameter(cell, kwargs.get("requires_grad", layout))
+    def __new__(cls: type["Lazy"], storage: Any, layout: Any = True, **kwargs: Any) -> Any:
+        if isinstance(storage, torch.Tensor):  # Libraries make a parameter's replacement with `type(parameter)(data)`.
+            return torch.nn.Parameter(storage, kwargs.get("requires_grad", layout))
         with torch.inference_mode(False):
             lazy = torch_private.make_wrapper(
-                cls, layout.dtype, layout.shape, layout.stride, layout.offset, cell.device
+                cls, layout.dtype, layout.shape, layout.stride, layout.offset, storage.device
             )
-        lazy._cell, lazy._layout = cell, layout
+        lazy._storage, lazy._layout = storage, layout
         return lazy
 
     @classmethod
     @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        handler = SHORTCUTS.get(func) or _handler(func)
+        handler = HANDLERS.get(func.name()) or _handler(func)
         result = handler(func, *args, **(kwargs or {}))
         return _compute(func, *args, **(kwargs or {})) if result is NotImplemented else result
 
@@ -52,22 +54,22 @@ class Lazy(torch.Tensor):
 
     @property  # type: ignore[override]
     def data(self) -> torch.Tensor:
-        return Lazy(self._cell, self._layout)
+        return type(self)(self._storage, self._layout)
 
     @data.setter
     @never_compiled
     def data(self, value: torch.Tensor) -> None:
-        keeper, new = self._cell.keeper(), as_lazy(value, self._cell.spill)
+        old, new = self._storage, as_lazy(value, self._storage.spill)
         torch_private.set_data(self, new)
-        self._cell, self._layout = new._cell, new._layout
+        self._storage, self._layout = new._storage, new._layout
         self.__dict__.pop("_addressed", None)
-        if keeper:
-            keeper.replace(self, new._cell)
+        if owner := old.owner():
+            owner.note_replaced(old, self, new._storage)
 
     @never_compiled
     def _addressable(self) -> torch.Tensor:
-        data = self._cell.addressable()
-        if not (isinstance(self, torch.nn.Parameter) and (data is self._cell.data or data is self._cell.host)):
+        data = self._storage.address()
+        if not (isinstance(self, torch.nn.Parameter) and (data is self._storage.data or data is self._storage.host)):
             self._addressed = data  # An address must stay good while this tensor lives.
         return self._layout.view(data)
 
@@ -80,7 +82,15 @@ class Lazy(torch.Tensor):
     @never_compiled
     def lend(self) -> torch.Tensor:
         """An ordinary tensor that shares this one's bytes. They stay on the device while it lives."""
-        return self._layout.view(self._cell.lend()).detach()
+        return self._layout.view(self._storage.lend()).detach()
+
+    def share_memory_(self) -> torch.Tensor:  # type: ignore[override]
+        if self.is_cpu:
+            raise HeadraceError(
+                "share_memory() needs all the weights in memory. Call the handle's remove() first, "
+                "or let each process load the model."
+            )
+        return self
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.lend().requires_grad_(self.requires_grad).numpy(force=force)
@@ -106,17 +116,15 @@ class Lazy(torch.Tensor):
         return self._like_self(self.data)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        cell = self._cell
-        if id(cell) not in memo:  # Views of one cell stay views of one cell.
-            source = cell.snapshot()
-            memo[id(cell)] = (
-                Cell(source, cell.nbytes, cell.device, cell.spill)
-                if source
-                else Cell.holding(window(cell.load().clone(), 0, cell.nbytes), cell.device, cell.spill)
-            )
-        twin = self._like_self(Lazy(memo[id(cell)], self._layout))
-        vars(twin).update(copy.deepcopy(user_attributes(self), memo))
-        return twin
+        storage = self._storage
+        if id(storage) not in memo:  # Views of one storage stay views of one storage.
+            source = storage.snapshot(may_spill=storage.owner() is not None)
+            twin = memo[id(storage)] = LazyStorage(source, storage.nbytes, storage.device, storage.spill)
+            if source is None:
+                twin.take(storage.read(empty_bytes(storage.nbytes, storage.device, storage.skew)))
+        tensor = self._like_self(Lazy(memo[id(storage)], self._layout))
+        vars(tensor).update(copy.deepcopy(user_attributes(self), memo))
+        return tensor
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if isinstance(self, torch.nn.Parameter):
@@ -141,39 +149,36 @@ def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 def as_lazy(tensor: torch.Tensor, spill: Spill) -> Lazy:
     """A lazy tensor that shares the bytes of `tensor`."""
     if isinstance(tensor, Lazy):
-        return Lazy(tensor._cell, tensor._layout)
+        return Lazy(tensor._storage, tensor._layout)
     layout = Layout.of(tensor)
-    return Lazy(share(tensor, *layout.extent, tensor.device, spill), layout._replace(offset=0))
-
-
-def share(tensor: torch.Tensor, start: int, end: int, device: torch.device, spill: Spill) -> Cell:
-    """A cell for `device` that begins with bytes of an ordinary tensor's storage."""
-    cell = Cell.holding(window(tensor, start, end - start), device, spill)
-    cell.borrowed = cell.nbytes < tensor.untyped_storage().nbytes()
-    return cell
+    return Lazy(LazyStorage.sharing(tensor, *layout.extent, tensor.device, spill), layout._replace(offset=0))
 
 
 def from_source(source: Source, layout: Layout, device: torch.device, spill: Spill) -> Lazy:
-    return Lazy(Cell(source, source.nbytes, device, spill), layout)
+    return Lazy(LazyStorage(source, source.nbytes, device, spill), layout)
+
+
+def source_of(tensor: object) -> Source | None:
+    return tensor._storage.source if isinstance(tensor, Lazy) else None
 
 
 def is_packed(tensor: object) -> bool:
-    return isinstance(tensor, Lazy) and tensor._cell.source is not None and tensor._cell.source.packed
+    return (source := source_of(tensor)) is not None and source.packed
 
 
 def real(tensor: torch.Tensor) -> torch.Tensor:
     """The values, for reading. An ordinary tensor is returned as it is."""
     if not isinstance(tensor, Lazy):
         return tensor
-    cell, layout = tensor._cell, tensor._layout
-    if cell.load_part and (part := cell.load_part(layout)) is not None:
+    storage, layout = tensor._storage, tensor._layout
+    if storage.table and (part := storage.table.read(layout)) is not None:
         return part
-    return layout.view(cell.load())
+    return layout.view(storage.read())
 
 
 def recipe_of(tensor: object, may_spill: bool = False) -> Recipe | None:
     """How to get today's values from files, if they are in files."""
-    if isinstance(tensor, Lazy) and (source := tensor._cell.snapshot(may_spill)):
+    if isinstance(tensor, Lazy) and (source := tensor._storage.snapshot(may_spill)):
         return Recipe(source, tensor._layout)
     return None
 
@@ -219,8 +224,8 @@ def _compute(func: Any, *args: Any, **kwargs: Any) -> Any:
         values.update({id(lazy): real(lazy) for lazy in _lazies(args[1:2], {})})
     stands_for = {}
     for lazy in _lazies(targets, {}):
-        whole = overwrites and lazy._layout.nbytes == lazy._cell.nbytes and _fits(args)
-        value = values[id(lazy)] = lazy._layout.view(lazy._cell.edit(whole))
+        whole = overwrites and lazy._layout.nbytes == lazy._storage.nbytes and _fits(args)
+        value = values[id(lazy)] = lazy._layout.view(lazy._storage.edit(whole))
         stands_for[id(value)] = lazy
 
     swap = functools.partial(_swapped, values)
@@ -262,7 +267,7 @@ def _one_by_one(func: Any, first: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _meta(lazy: Lazy) -> torch.Tensor:
-    return lazy._layout.view(torch.empty(lazy._cell.nbytes, dtype=torch.uint8, device=META))
+    return lazy._layout.view(torch.empty(lazy._storage.nbytes, dtype=torch.uint8, device=META))
 
 
 def _view(func: Any, base: Any, *args: Any, **kwargs: Any) -> Any:
@@ -271,17 +276,19 @@ def _view(func: Any, base: Any, *args: Any, **kwargs: Any) -> Any:
         return result
     views = func(_meta(base), *args, **kwargs)
     if isinstance(views, torch.Tensor):
-        return Lazy(base._cell, Layout.of(views))
-    return [Lazy(base._cell, Layout.of(view)) for view in views]
+        return type(base)(base._storage, Layout.of(views))
+    return [type(base)(base._storage, Layout.of(view)) for view in views]
 
 
 def _reshape_in_place(func: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(target, Lazy):
         return func(target, *tree_map_only(Lazy, Lazy.lend, args), **kwargs)
-    if torch_private.operator_name(func) in ("set_", "resize_", "resize_as_"):
+    if func is torch.ops.aten.set_.source_Tensor:
+        target.data = args[0]
+    elif torch_private.operator_name(func) in ("set_", "resize_", "resize_as_"):
         target.data = func(real(target).clone(), *tree_map_only(Lazy, real, args), **kwargs)
     else:
-        target.data = Lazy(target._cell, Layout.of(func(_meta(target), *args, **kwargs)))
+        target.data = Lazy(target._storage, Layout.of(func(_meta(target), *args, **kwargs)))
     return target
 
 
@@ -299,12 +306,17 @@ def _convert(func: Any, lazy: Lazy, **kwargs: Any) -> Any:
         return func(_meta(lazy), **kwargs)
     device = CPU if device.type == "cpu" else torch.empty(0, device=device).device
     # A move of what is only in memory goes through a file, or moving a model would pull all of it in.
-    recipe = recipe_of(lazy, may_spill=device != lazy.device and lazy._cell.keeper() is not None)
+    recipe = recipe_of(lazy, may_spill=device != lazy.device and lazy._storage.owner() is not None)
     if recipe is None or kwargs.get("pin_memory"):
         return NotImplemented
     form = kwargs.get("memory_format") or torch.preserve_format
     layout = Layout.of(torch.empty_like(_meta(lazy), dtype=kwargs.get("dtype"), memory_format=form))
-    return from_source(copy_as(recipe, layout), layout, device, lazy._cell.spill)
+    result, base = from_source(copy_as(recipe, layout), layout, device, lazy._storage.spill), lazy._storage
+    if base.owner() and not base.table:
+        result._storage.copied = Copied(weakref.ref(base), recipe.source, lazy._layout, layout)
+    elif base.copied:  # A copy of a copy is all that keeps the first alive.
+        result._storage.copied = Copied(lambda: base, recipe.source, lazy._layout, layout)
+    return result
 
 
 def _clone(func: Any, lazy: Lazy, memory_format: torch.memory_format | None = None) -> Any:
@@ -318,24 +330,24 @@ def _concatenate(func: Any, tensors: list[Any], dim: int = 0, **kwargs: Any) -> 
     if kwargs or not all(isinstance(each, Lazy) for each in tensors):
         return NotImplemented
     if torch_private.operator_name(func) == "stack":
-        tensors = [Lazy(each._cell, Layout.of(_meta(each).unsqueeze(dim))) for each in tensors]
+        tensors = [Lazy(each._storage, Layout.of(_meta(each).unsqueeze(dim))) for each in tensors]
     first = tensors[0]
     dim += first.dim() if dim < 0 else 0
     kinds = {(each.dtype, each.device, each.dim(), each.shape[:dim], each.shape[dim + 1 :]) for each in tensors}
     recipes = [recipe for each in tensors if (recipe := recipe_of(each))]
     # Weights in use are read as they come, in their order. Only a checkpoint's tensors are fused lazily.
-    kept = any(each._cell.keeper() for each in tensors)
+    kept = any(each._storage.owner() for each in tensors)
     if kept or len(kinds) > 1 or len(recipes) < len(tensors) or not 0 <= dim < first.dim():
         return NotImplemented
     shape = list(first.shape)
     shape[dim] = sum(each.shape[dim] for each in tensors)
     layout = Layout.row_major(first.dtype, shape)
-    return from_source(concatenate(recipes, dim, layout), layout, first.device, first._cell.spill)
+    return from_source(concatenate(recipes, dim, layout), layout, first.device, first._storage.spill)
 
 
 def _equal(func: Any, left: Any, right: Any) -> Any:
     """Loaders compare tied weights that were stored twice. Piece by piece, that takes no memory."""
-    recipes = [recipe for each in (left, right) if (recipe := recipe_of(each)) and not each._cell.keeper()]
+    recipes = [recipe for each in (left, right) if (recipe := recipe_of(each)) and not each._storage.owner()]
     if len(recipes) < 2 or left._layout != right._layout or left._layout.nbytes <= PART:
         return NotImplemented
     if any(recipe.source.nbytes != recipe.layout.nbytes or not recipe.source.slice(0, 0) for recipe in recipes):

@@ -32,18 +32,22 @@ class Source:
     skew = 0
     """How far into a line the plain model would have these bytes."""
     inputs: Sequence["Source"] = ()
-    in_memory: Callable[[], torch.Tensor | None] | None = None
-    """Set by a weight that has these bytes, to save reading them again."""
+    is_direct = False
+    """Whether the bytes lie in files as they are, so that the reader can put them in place."""
 
     @cached_property
     def packed(self) -> bool:
         """Whether the bytes are widened from fewer."""
         return any(source.packed for source in self.inputs)
 
+    def with_leaves(self, fetch: Fetch) -> "Source":
+        """The same steps over bytes in memory. `fetch` is asked for each stored leaf, and for nothing else."""
+        return self.over([source.with_leaves(fetch) for source in self.inputs])
+
     def over(self, inputs: Sequence["Source"]) -> Self:
         """The same step on other inputs."""
         new = copy.copy(self)
-        new.inputs, new.in_memory = inputs, None
+        new.inputs = inputs
         return new
 
     def cast(self, before: torch.dtype, after: torch.dtype) -> "Source":
@@ -67,11 +71,9 @@ class Source:
 
     def parts(self) -> Iterator[tuple[int, "Source"]]:
         """The source in small pieces, each with its offset; or whole, if it cannot be cut."""
-        for start in range(0, self.nbytes, PART):
-            part = self.slice(start, min(PART, self.nbytes - start))
-            yield start, part or self
-            if part is None:
-                return
+        starts = range(0, self.nbytes, PART)
+        parts = [self.slice(start, min(PART, self.nbytes - start)) for start in starts]
+        return zip(starts, filter(None, parts), strict=True) if all(parts) else iter([(0, self)])
 
     def evaluate(self, device: torch.device, fetch: Fetch, out: torch.Tensor | None = None) -> torch.Tensor:
         """The bytes on `device`. `fetch` gives those of each stored leaf."""
@@ -81,21 +83,34 @@ class Source:
         return out
 
     def read(self, device: torch.device = CPU) -> torch.Tensor:
-        """The bytes on `device`, by the shortest way. They may be a weight's own, so do not write to them."""
-        if self.in_memory and (data := self.in_memory()) is not None:
-            return data.to(device)
-        return self._read(device)
+        """The bytes on `device`, from their files."""
+        return self.evaluate(device, lambda leaf: leaf.from_files().to(device))
 
-    def _read(self, device: torch.device) -> torch.Tensor:
-        inputs = [source.read(device) for source in self.inputs]
-        out = empty_bytes(self.nbytes, device)
-        self.make(out, inputs)
-        return out
+    def read_into(self, out: torch.Tensor) -> int:
+        """Fill `out` a little at a time. Returns the number of bytes that were read for it."""
+        may_cut = all(leaf.is_direct for leaf in self.leaves())
+        for start, part in self.parts() if may_cut else [(0, self)]:
+            part.evaluate(out.device, lambda leaf: leaf.from_files().to(out.device), out[start : start + part.nbytes])
+        return sum(leaf.nbytes for leaf in self.leaves())
+
+
+class InMemory(Source):
+    """Bytes that have been read already."""
+
+    def __init__(self, data: torch.Tensor) -> None:
+        self.data, self.nbytes = data, len(data)
+
+    def slice(self, start: int, nbytes: int) -> "InMemory":
+        return InMemory(self.data[start : start + nbytes])
+
+    def evaluate(self, device: torch.device, fetch: Fetch, out: torch.Tensor | None = None) -> torch.Tensor:
+        return self.data if out is None else out.copy_(self.data)
 
 
 class Stored(Source):
     """File ranges, one after the other."""
 
+    is_direct = True
     companions: Sequence[str] = ()
     """Of fp8 codes: the names of the scales that lie beside them in their file."""
 
@@ -134,8 +149,8 @@ class Stored(Source):
     def evaluate(self, device: torch.device, fetch: Fetch, out: torch.Tensor | None = None) -> torch.Tensor:
         return fetch(self) if out is None else out.copy_(fetch(self))
 
-    def _read(self, device: torch.device) -> torch.Tensor:
-        return self.from_files().to(device)
+    def with_leaves(self, fetch: Fetch) -> Source:
+        return InMemory(fetch(self))
 
     def from_files(self) -> torch.Tensor:
         out = empty_bytes(self.nbytes, CPU, self.skew)
@@ -195,9 +210,6 @@ class Joined(Source):
             source.evaluate(device, fetch, out[start : start + source.nbytes])
         return out
 
-    def _read(self, device: torch.device) -> torch.Tensor:
-        return self.evaluate(device, lambda leaf: leaf.read(device))
-
 
 def joined(sources: Sequence[Source]) -> Source:
     """The simplest source for these, one after the other."""
@@ -233,6 +245,20 @@ class Rearranged(Source):
         self.pieces = [(place, recipe.layout) for place, recipe in pieces]
         self.inputs = [recipe.source for _, recipe in pieces]
         self.nbytes = nbytes
+
+    def slice(self, start: int, nbytes: int) -> "Rearranged | None":
+        """Only whole entries of the first dimension, such as the experts of a stack."""
+        pieces = []
+        for (place, layout), source in zip(self.pieces, self.inputs, strict=True):
+            entry = place.stride[0] * place.dtype.itemsize if place.shape else 0
+            if not nbytes or not entry or entry * place.shape[0] != self.nbytes or start % entry or nbytes % entry:
+                return None
+            some = layout.narrow(0, start // entry, nbytes // entry)
+            low, high = some.extent
+            if (high - low) * self.nbytes > source.nbytes * nbytes or not (part := source.slice(low, high - low)):
+                return None  # Its entries are interleaved, so that each would read the others' bytes.
+            pieces.append((place.narrow(0, 0, nbytes // entry), Recipe(part, some._replace(offset=0))))
+        return Rearranged(pieces, nbytes)
 
     def make(self, out: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
         for (place, layout), data in zip(self.pieces, inputs, strict=True):

@@ -47,8 +47,9 @@ class Spill:
 
     def write(self, parts: Iterable[torch.Tensor], skew: int = 0) -> Stored:
         """Store runs of bytes, from any device, one after the other."""
+        writer = os.getpid(), threading.get_ident()  # Each thread, and each forked child, has a segment of its own.
         try:
-            segment = self._segment()
+            segment = self._take_segment(writer)
             start = end = whole_pages(segment.size) + skew
             for piece in (piece for part in parts for piece in part.split(PART)):
                 memory = as_memory(piece.cpu())
@@ -60,17 +61,15 @@ class Spill:
                 f"Cannot write weights to {self.folder} ({error.strerror}). "
                 "Free some space there, set spill_dir to another disk, or raise the ram budget."
             ) from error
-        segment.size = end
+        segment.size, self._open[writer] = end, weakref.ref(segment)
         self.bytes_written += end - start
         return Stored([Range(segment, start, end - start)], skew)
 
-    def _segment(self) -> _Segment:
-        # Each thread, and each forked child, appends to a segment of its own.
-        writer = os.getpid(), threading.get_ident()
-        segment = self._open[writer]() if writer in self._open else None
+    def _take_segment(self, writer: tuple[int, int]) -> _Segment:
+        """It is nobody else's until it is put back. Making the parts of one write may call for another."""
+        segment = self._open.pop(writer)() if writer in self._open else None
         # Segments grow with what is stored, so that the number of descriptors stays small.
         if segment is None or segment.size >= max(SEGMENT, sum(each.size for each in self._segments) // 16):
             segment = _Segment(self.folder)
             self._segments.add(segment)
-            self._open[writer] = weakref.ref(segment)
         return segment

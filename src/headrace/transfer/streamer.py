@@ -1,4 +1,4 @@
-"""The read-ahead queue: keeps the disk and the bus busy with the cargo that will be needed next.
+"""The read-ahead queue: keeps the disk and the bus busy with the batch that will be needed next.
 
 On a GPU a load has two hops, each with its ring: files to pinned RAM, and from there to the device. That takes
 three waits. The computation waits for the copy; the copy waits for the last computation on its span; and a reader
@@ -20,7 +20,7 @@ import torch
 from headrace.backends import Backend, Event
 from headrace.tensors.layout import PAGE
 from headrace.tensors.source import Stored
-from headrace.transfer.cargo import Cargo, Route
+from headrace.transfer.batch import Batch, Route
 from headrace.transfer.journal import Journal
 from headrace.transfer.ledger import Ledger
 from headrace.transfer.reader import PIECE, Reader
@@ -34,7 +34,7 @@ MOST_LOADS = 32
 
 @dataclass(eq=False)
 class Load:
-    cargo: Cargo
+    batch: Batch
     started: bool = False
     staging: tuple[torch.Tensor, Span | None] | None = None
     reads: list[Job] = field(default_factory=list)
@@ -53,7 +53,7 @@ class Streamer:
         self._staging: Ring | None = None
         self._landing: Ring | None = None
         self._queue: deque[Load] = deque()
-        self._upcoming: Iterator[Cargo | None] = iter(())
+        self._upcoming: Iterator[Batch | None] = iter(())
         self.sizes = 0, 0
         self.overflowed = False
         """Whether a load found no room in a ring and took memory of its own."""
@@ -93,40 +93,49 @@ class Streamer:
         """Drop the forecast, and every load that is queued."""
         self.follow(iter(()))
 
-    def follow(self, upcoming: Iterator[Cargo | None], claimed: bool = False) -> None:
+    def follow(self, upcoming: Iterator[Batch | None], claimed: bool = False) -> None:
         """Take a new forecast, in which None means "no more for now". Loads that it agrees with are kept."""
         self._upcoming = upcoming
         for at in range(claimed, len(self._queue)):
-            if (cargo := next(upcoming, None)) is not self._queue[at].cargo:
+            if (batch := next(upcoming, None)) is not self._queue[at].batch:
                 self._drop(at, len(self._queue))
-                if cargo is not None:
-                    self._queue.append(Load(cargo))
+                if batch is not None:
+                    self._queue.append(Load(batch))
                 return
 
-    def claim(self, cargo: Cargo) -> bool:
-        """Put `cargo` first in the queue, and make sure that it is under way. True if it was first already."""
-        at = next((at for at, load in enumerate(self._queue) if load.cargo is cargo), None)
+    def schedule(self, batches: Sequence[Batch]) -> None:
+        """Queue exactly these, in this order. Loads that are under way for them are kept."""
+        loads = {load.batch: load for load in self._queue}
+        self._discard([load for load in self._queue if load.batch not in batches])
+        self._queue = deque(loads.get(batch) or Load(batch) for batch in batches)
+
+    def claim(self, batch: Batch) -> bool:
+        """Put `batch` first in the queue, and make sure that it is under way. True if it was first already."""
+        at = next((at for at, load in enumerate(self._queue) if load.batch is batch), None)
         if at is None:
             self._ledger.misses += 1
             self._drop(0, len(self._queue))
-            self._queue.append(Load(cargo))
+            self._queue.append(Load(batch))
         else:
             self._drop(0, at)
         first = self._queue[0]
         whole = self._start(first) and self._send(first)
-        if not whole:
+        if not whole:  # Later loads are in the way, and have to begin again.
+            later = [Load(load.batch) for load in self._queue if load is not first]
             self._drop(1, len(self._queue))
             self._start(first, force=True)
             self._send(first, force=True)
+            self._queue += later
         return at == 0 and whole
 
     def top_up(self) -> None:
         """Start as many loads as the rings have room for."""
         queue = self._queue
-        while len(queue) < MOST_LOADS and (not queue or self._start(queue[-1])):
-            if (cargo := next(self._upcoming, None)) is None:
-                break
-            queue.append(Load(cargo))
+        if all(load.started or self._start(load) for load in queue):
+            while len(queue) < MOST_LOADS and (batch := next(self._upcoming, None)) is not None:
+                queue.append(Load(batch))
+                if not self._start(queue[-1]):
+                    break
         for load in queue:
             if not (load.started and self._send(load)):
                 break
@@ -145,9 +154,9 @@ class Streamer:
             raise
         self._queue.popleft()
         self._ledger.stall_seconds += (stall := time.perf_counter() - began)
-        self._journal.end_wait(name := load.cargo.name, waiting, self._backend)
+        self._journal.end_wait(name := load.batch.name, waiting, self._backend)
         if name:
-            log.debug("Swapped in %r: %d bytes, after a wait of %.2f ms.", name, load.cargo.nbytes, stall * 1000)
+            log.debug("Swapped in %r: %d bytes, after a wait of %.2f ms.", name, load.batch.nbytes, stall * 1000)
         assert load.landing is not None
         return load.landing
 
@@ -156,7 +165,7 @@ class Streamer:
         try:
             for stored, out in wanted:
                 if out.device.type == "cpu":
-                    self._queue.append(load := Load(Cargo([], Route.RAM), started=True, landing=out))
+                    self._queue.append(load := Load(Batch([], Route.RAM), started=True, landing=out))
                     reads = list(zip(stored.ranges, stored.starts, strict=False))
                     load.reads = self._reader.read(reads, out, watch=partial(self._journal.reading, ""), once=True)
                     self._ledger.bytes_read += stored.nbytes
@@ -172,7 +181,7 @@ class Streamer:
         allocated = [event] if (event := self._backend.mark()) else []
         for start in range(0, stored.nbytes, step):
             part = stored.slice(start, min(step, stored.nbytes - start))
-            load = Load(Cargo([part], self.route))
+            load = Load(Batch([part], self.route))
             while not self._start(load, force=not self._queue):
                 self.receive()
             self._queue.append(load)
@@ -180,21 +189,21 @@ class Streamer:
 
     def _start(self, load: Load, force: bool = False) -> bool:
         """Begin the first hop, if there is room for it."""
-        cargo = load.cargo
-        if not load.started and cargo.staged:
-            taken = self._staging.take(cargo.staged) if self._staging else None
+        batch = load.batch
+        if not load.started and batch.staged:
+            taken = self._staging.take(batch.staged) if self._staging else None
             if not (taken or force):
                 return False
             self.overflowed |= not taken
-            data, span = load.staging = taken or (self._ledger.on_host(self._backend, cargo.staged), None)
+            data, span = load.staging = taken or (self._ledger.on_host(self._backend, batch.staged), None)
             self._read(load, data, span.after if span else ())
         load.started = True
         return True
 
     def _read(self, load: Load, out: torch.Tensor, after: Sequence[Event]) -> None:
-        watch = partial(self._journal.reading, load.cargo.name)
-        load.reads += self._reader.read(load.cargo.reads, out, after, watch)
-        self._ledger.bytes_read += sum(piece.nbytes for piece, _ in load.cargo.reads)
+        watch = partial(self._journal.reading, load.batch.name)
+        load.reads += self._reader.read(load.batch.reads, out, after, watch)
+        self._ledger.bytes_read += sum(piece.nbytes for piece, _ in load.batch.reads)
 
     def _send(self, load: Load, force: bool = False) -> bool:
         """Begin the second hop, if there is room for it."""
@@ -202,19 +211,19 @@ class Streamer:
             return True
         if not self._backend.has_vram:
             load.landing = load.staging[0] if load.staging else torch.empty(0, device="cpu")
-        elif self._landing and (taken := self._landing.take(load.cargo.nbytes)):
+        elif self._landing and (taken := self._landing.take(load.batch.nbytes)):
             self._copy(load, taken[0], taken[1].after)
         elif force:
             self.overflowed = True
-            landing = self._ledger.on_device(self._backend, load.cargo.nbytes)
+            landing = self._ledger.on_device(self._backend, load.batch.nbytes)
             self._copy(load, landing, [event] if (event := self._backend.mark()) else [])
         return load.landing is not None
 
     def _copy(self, load: Load, landing: torch.Tensor, after: Sequence[Event]) -> None:
         if self.route is Route.STRAIGHT:
             self._read(load, landing, after)
-            self._ledger.bytes_to_device += sum(piece.nbytes for piece, _ in load.cargo.reads)
-        work = partial(_copy, self._backend, self._journal, load.cargo, load.reads, load.staging, landing, after)
+            self._ledger.bytes_to_device += sum(piece.nbytes for piece, _ in load.batch.reads)
+        work = partial(_copy, self._backend, self._journal, load.batch, load.reads, load.staging, landing, after)
         # Handing over to a thread costs more than queueing a copy, so only what would block goes there.
         at_once = self._backend.queues_copies and not load.reads
         try:
@@ -223,10 +232,13 @@ class Streamer:
             self._copier.stop()
             self._backend.wait_for(self._backend.copy([], ()))
             raise
-        self._ledger.bytes_to_device += sum(nbytes for _, _, nbytes in load.cargo.copies)
+        self._ledger.bytes_to_device += sum(nbytes for _, _, nbytes in load.batch.copies)
 
     def _drop(self, start: int, stop: int) -> None:
-        loads = list(self._queue)[start:stop]
+        if start < stop:
+            self._discard(list(self._queue)[start:stop])
+
+    def _discard(self, loads: list[Load]) -> None:
         if not loads:
             return
         self._queue = deque(load for load in self._queue if load not in loads)
@@ -244,7 +256,7 @@ class Streamer:
 def _copy(
     backend: Backend,
     journal: Journal,
-    cargo: Cargo,
+    batch: Batch,
     reads: list[Job],
     staging: tuple[torch.Tensor, Span | None] | None,
     landing: torch.Tensor,
@@ -255,9 +267,9 @@ def _copy(
     data, span = staging or (landing, None)
     pairs = [
         (landing[at : at + nbytes], data[origin : origin + nbytes] if isinstance(origin, int) else origin)
-        for origin, at, nbytes in cargo.copies
+        for origin, at, nbytes in batch.copies
     ]
-    with journal.copying(cargo.name, cargo.nbytes, backend, partial(backend.copy, [], after)):
+    with journal.copying(batch.name, batch.nbytes, backend, partial(backend.copy, [], after)):
         done = backend.copy(pairs, after)
     if span:
         span.fence = done

@@ -1,270 +1,292 @@
-"""Brings a block to the device when it is needed, and keeps the next ones coming."""
+"""The owner of a model's weights: brings a block to the device at its first use, and keeps the next ones coming."""
 
+import logging
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
 from headrace import torch_private
 from headrace.backends import Backend
 from headrace.planning.order import Order
-from headrace.planning.plan import Need, Plan
-from headrace.runtime.experts.cache import ExpertCache
-from headrace.runtime.memory.residence import Residence
-from headrace.runtime.memory.weights import Weight
+from headrace.planning.plan import Need, Plan, Tier
+from headrace.runtime.memory.expert_loader import ExpertLoader
+from headrace.runtime.memory.tiers import Tiers
 from headrace.runtime.model.blocks import Block
-from headrace.tensors.cell import Cell, nobody
-from headrace.tensors.layout import whole_pages, window
-from headrace.tensors.source import Source, Stored
-from headrace.torch_private import never_compiled
-from headrace.transfer.cargo import Cargo
+from headrace.runtime.model.weights import Weight
+from headrace.runtime.options import Options
+from headrace.tensors.layout import whole_pages
+from headrace.tensors.storage import LazyStorage, State
+from headrace.transfer.batch import Batch
 from headrace.transfer.ledger import Ledger
+
+log = logging.getLogger("headrace")
 
 
 class Store:
-    def __init__(self, backend: Backend, second: Backend | None, ledger: Ledger, reader: str) -> None:
+    """Whoever calls it holds `lock`."""
+
+    def __init__(self, backend: Backend, second: Backend | None, ledger: Ledger, options: Options) -> None:
         self.backend, self.ledger = backend, ledger
-        self.residence = Residence(backend, second, ledger, reader)
+        self.fused, self.cpu_experts = options.fused, options.cpu_experts
+        self.tiers = Tiers(backend, second, ledger, options.reader)
+        self.experts = ExpertLoader(self.tiers)
         self.lock = threading.RLock()
         self.threads: set[int] = set()
         """The threads that are inside a call of the model."""
-        self.experts = ExpertCache([])
-        self.streaming = False
+        self.streaming = self.prefetching = False
+        """Whether the plan has any ring, and whether it has one for blocks in their order."""
         self.stale = False
-        """Whether weights have changed in a way that needs a new plan."""
-        self.entries = 0
-        """How many times a gate with weights has been entered."""
         self.together = 0
         """The most ring that was seen to be needed at one time."""
-        self.used_whole: weakref.WeakSet[Cell] = weakref.WeakSet()
+        self.used_whole: weakref.WeakSet[LazyStorage] = weakref.WeakSet()
         """Weights that looked like tables, but that a pass needs whole."""
+        self._weights: dict[LazyStorage, Weight] = {}
         self._order: Order[int] = Order([])
         self._current: Block | None = None
-        self._last = self._chain = 0
+        self._entered: Sequence[Block] = ()
+        self._entries = self._last = self._chain = 0
         self._loans: deque[torch.Tensor] = deque(maxlen=4)
+        self._has_exposed = False
+
+    def __del__(self) -> None:
+        for storage in self._weights:
+            storage.views.clear()  # A bound tensor there points back to its storage.
 
     @property
     def blocks(self) -> list[Block]:
-        return self.residence.blocks
+        return self.tiers.blocks
 
     @property
     def weights(self) -> list[Weight]:
-        return self.residence.weights
+        return self.tiers.weights
 
     @property
     def recent(self) -> Sequence[int]:
         return self._order.seen
 
-    @property
-    def _in_a_pass(self) -> bool:
-        return threading.get_ident() in self.threads
-
     # Changes of plan
+
+    def invalidate(self, reason: str) -> None:
+        """Have the next pass look at the model afresh."""
+        if not self.stale:
+            log.debug("A new plan is due: %s.", reason)
+        self.stale = True
 
     def adopt(self, blocks: list[Block]) -> None:
         """Take charge of these blocks' weights, in place of the former ones."""
-        cells = {weight.cell for block in blocks for weight in block.weights}
-        for weight in self.weights:
-            weight.forget_views()
-            if weight.cell not in cells and weight.cell.keeper() is weight:
-                weight.cell.disown()
+        weights = {weight.storage: weight for block in blocks for weight in block.weights}
+        for storage in self._weights.keys() - weights.keys():
+            if storage.owner() is self:
+                storage.disown()
         for block in self.blocks:
-            block.cargo = None  # It holds the bytes of weights that are leaving, and the expert cache holds the block.
+            block.batch = None  # It holds the bytes of weights that are leaving, and a gate may hold the block.
+        self.tiers.ordered.cancel()
+        self.experts.cancel()
         for index, block in enumerate(blocks):
             block.index = index
             for weight in block.weights:
                 weight.block = index
-                weight.attach(self)
-        self.residence.ordered.cancel()
-        self.residence.routed.cancel()
-        self.residence.blocks = blocks
-        self.residence.visitors = dict.fromkeys(self.weights)
+                weight.storage.set_owner(self)
+        self._weights, self.tiers.blocks = weights, blocks
+        self.tiers.unsettled, self.tiers.aliased = dict.fromkeys(weights.values()), {}
         self._order, self._current = Order([block.index for block in blocks if _is_foreseen(block)]), None
 
-    def apply(self, plan: Plan, at_once: Callable[[Block], bool]) -> None:
+    def apply(self, plan: Plan, devices: Mapping[Tier, torch.device], at_once: Callable[[Block], bool]) -> None:
         self.interrupt()
-        self.streaming = any(plan.rings[plan.device_tier])
-        self.residence.apply(plan, at_once)
-        self.experts = ExpertCache([block for block in self.blocks if block.need is Need.ROUTED])
-        self.residence.ordered.follow(_forecast(weakref.proxy(self), self._order))
+        rings = plan.rings[plan.device_tier]
+        self.streaming, self.prefetching = any(rings), bool(rings.ordered)
+        for storage in self._weights:
+            storage.views.clear()
+        self.tiers.apply(plan, devices, at_once)
+        self.experts = ExpertLoader(self.tiers)
+        self.tiers.ordered.follow(_forecast(weakref.proxy(self), self._order))
 
     def interrupt(self) -> None:
         """Forget which block is in use, before weights are moved."""
-        self._loans.clear()
+        self.leave()
+        self.experts.cancel()
         self._current = None
 
-    def abandon(self, names: set[str]) -> None:
+    def abandon(self, components: set[str]) -> None:
         """Give up the weights of these components, as they are."""
         for weight in self.weights:
-            if weight.cell.keeper() is weight and weight.component in names:
-                weight.forget_views()
-                weight.cell.keeper, weight.cell.resident, weight.home = nobody, False, nobody
+            if weight.storage.owner() is self and weight.component in components:
+                weight.storage.set_owner(None)
                 self._forget(weight)
-        self.residence.drop_rings()
+        self.tiers.drop_rings()
 
     def _forget(self, weight: Weight) -> None:
         self.blocks[weight.block].weights.remove(weight)
-        self.residence.visitors.pop(weight, None)
+        self._weights.pop(weight.storage)
+        self.tiers.unsettled.pop(weight, None)
+        self.tiers.aliased.pop(weight, None)
 
     def after_fork(self) -> None:
         """The parent's threads do not exist here, so what they held is abandoned."""
         self.lock = threading.RLock()
         self.threads &= {threading.get_ident()}
-        self.residence.start_streamers()
-        self.stale = True
+        self.tiers.start_streamers()
+        self.invalidate("the process has forked")
 
-    # Blocks
+    # Passes
 
-    def arrive(self, block: Block) -> None:
-        """Have the block's weights on the device, and read ahead. The caller holds the lock."""
-        if block is self._current:
-            return
-        previous, self._current, self._last = self._current, None, block.index
-        residence = self.residence
-        if block.need is Need.ROUTED and (beaten := self.experts.use(block)):
-            residence.put_away(weight for each in beaten for weight in each.weights)
-        elif residence.visitors:
-            residence.tidy()
-        if self.streaming or block.streams:
-            cargo = self.cargo(block) if block.streams else None
-            if _is_foreseen(block):
-                self._arrive_in_order(block, cargo, previous)
-            elif cargo:
-                residence.routed.claim(cargo)
-                residence.routed.top_up()
-                residence.ordered.top_up()
-                self._unload(block, cargo, residence.routed.receive())
-        self._current = block
+    def begin_pass(self) -> None:
+        if self._has_exposed:
+            for storage in list(self._weights):
+                storage.sync()
+            self._has_exposed = False
+        if self.tiers.aliased:
+            self.tiers.count_aliased()
+            self.tiers.evict()
 
-    def _arrive_in_order(self, block: Block, cargo: Cargo | None, previous: Block | None) -> None:
-        streamer, foreseen = self.residence.ordered, self._order.see(block.index)
-        if cargo:
-            self._note_need(previous, cargo)
-            foreseen &= streamer.claim(cargo)
-        if not foreseen:
-            streamer.follow(_forecast(weakref.proxy(self), self._order), claimed=cargo is not None)
-        streamer.top_up()
-        if cargo:
-            self._unload(block, cargo, streamer.receive())
+    def enter(self, blocks: Sequence[Block]) -> None:
+        """A module with these blocks begins to run. Only speed depends on this, so it takes no lock."""
+        self._entered, self.tiers.running = blocks, []
+        self._entries += 1
 
-    def expect(self, experts: Sequence[Weight]) -> None:
-        """Start reading the experts that are about to be asked for, in this order."""
-        with self.lock:
-            self._current = None
-            self.residence.tidy()
-            blocks = [self.blocks[weight.block] for weight in experts if weight.cell.data is None]
-            self.residence.routed.follow(filter(None, map(partial(Store.cargo, weakref.proxy(self)), blocks)))
-            self.residence.routed.top_up()
-
-    def read_now(self, wanted: Sequence[tuple[Stored, torch.Tensor]]) -> None:
-        with self.lock:
-            self.residence.routed.cancel()
-            self.residence.routed.fill(wanted)
-
-    def _note_need(self, previous: Block | None, cargo: Cargo) -> None:
-        """An operator that takes weights from several blocks needs them all in the ring at once."""
-        overlaps = previous is not None and any(weight in self.residence.visitors for weight in previous.weights)
-        self._chain = whole_pages(cargo.nbytes) + (self._chain if overlaps else 0)
-        if overlaps and self.threads and self._chain > self.together:
-            self.together = self._chain
-            self.stale |= self.together > self.residence.ordered.sizes[self.backend.has_vram]
-
-    def ring_is_clogged(self) -> bool:
-        """Whether views that outlive their blocks are in the way, so that a new ring is called for."""
-        lingering = (weight for weight in self.residence.visitors if weight.block != self._last)
-        return self.residence.ordered.overflowed and any(weight.cell.borrowed for weight in lingering)
-
-    def cargo(self, block: Block) -> Cargo | None:
-        origins = [origin for each in block.weights if not each.cell.resident and (origin := each.origin()) is not None]
-        if not origins:
-            block.streams = not all(weight.cell.resident for weight in block.weights)
-            block.cargo = None
-        elif not (block.cargo and block.cargo.is_for(origins)):
-            block.cargo = Cargo(origins, self.residence.ordered.route, block.name)
-        return block.cargo
-
-    def _unload(self, block: Block, cargo: Cargo, span: torch.Tensor) -> None:
-        def part(origin: Source | torch.Tensor) -> torch.Tensor:
-            return window(span, int(span.storage_offset()) + cargo.places.get(id(origin), 0), origin.nbytes)
-
-        for weight in block.weights:
-            if weight.cell.data is None and (origin := weight.origin()) is not None:
-                self.residence.visitors[weight] = None
-                if isinstance(origin, Stored | torch.Tensor):
-                    data = part(origin)
-                else:
-                    data = origin.evaluate(span.device, part, self.work_space(origin.nbytes))
-                weight.cell.hold(data, borrowed=True)
-
-    def work_space(self, nbytes: int) -> torch.Tensor:
-        """Bytes on the device, inside the budget, for as long as a tensor points into them."""
-        with self.lock:
-            taken = self.residence.scratch.take(nbytes) if self.residence.scratch else None
-        return taken[0] if taken else self.ledger.on_device(self.backend, nbytes)
-
-    # What placeholders ask of their weights
-
-    @never_compiled
-    def load(self, weight: Weight) -> torch.Tensor:
-        with self.lock:
-            if (keeper := weight.cell.keeper()) is not weight:  # Another thread has just made a new plan.
-                return keeper.home().load(keeper) if isinstance(keeper, Weight) else weight.cell.load()
-            block = self.blocks[weight.block]
-            if block.is_partial:
-                self._load_table(weight)
-            elif block is not self._current or weight.cell.data is None:
-                self._current = None if block is self._current else self._current
-                block.streams |= weight.cell.data is None
-                if block.need is Need.ORDERED and block.counted != self.entries:
-                    block.count, block.counted = block.count + bool(self.threads), self.entries
-                self.arrive(block)
-            assert weight.cell.data is not None
-            return weight.cell.data.detach()
-
-    def _load_table(self, weight: Weight) -> None:
-        is_absent = weight.cell.data is None
-        if self._in_a_pass and (is_absent or weight.packing):
-            self.used_whole.add(weight.value_cell)
-            self.stale = True
-        if is_absent:
-            self.stale, self._current = True, None
-            self.residence.bring_unplanned(weight)
-
-    def in_use(self, weight: Weight) -> torch.Tensor | None:
-        if not self._in_a_pass and not torch_private.in_backward():
-            return None
-        self._loans.append(data := self.load(weight))
-        return data
-
-    def end_loans(self) -> None:
+    def leave(self) -> None:
+        self._entered, self.tiers.running = (), []
         self._loans.clear()
 
-    def replace(self, weight: Weight, tensor: torch.Tensor, cell: Cell) -> None:
+    def keep_prefetching(self) -> None:
+        """For a pass that is busy with something other than blocks in their order."""
+        self._current = None
+        self.tiers.evict()
+        self.tiers.ordered.top_up()
+
+    def ring_is_clogged(self) -> bool:
+        """Whether leases that outlive their blocks are in the way, so that a new ring is called for."""
+        lingering = (weight.storage for weight in self.tiers.unsettled if weight.block != self._last)
+        return self.tiers.ordered.overflowed and any(storage.state is State.BORROWED for storage in lingering)
+
+    # What storages ask of their owner
+
+    @property
+    def is_running(self) -> bool:
+        return threading.get_ident() in self.threads or torch_private.in_backward()
+
+    def tracks(self, storage: LazyStorage) -> bool:
+        return self.prefetching or (self.streaming and self.blocks[self._weights[storage].block].need is Need.ROUTED)
+
+    def scratch(self, nbytes: int) -> torch.Tensor:
         with self.lock:
-            weight.forget_views()
-            old = weight.cell
-            if cell is old:
+            return self.tiers.scratch(nbytes)
+
+    def fetch(self, storage: LazyStorage) -> None:
+        weight = self._weights[storage]
+        block, is_absent = self.blocks[weight.block], storage.data is None
+        if block.is_partial:
+            return self._fetch_table(weight)
+        if block.need is Need.ORDERED and block.counted != self._entries and self.prefetching and self.threads:
+            block.count, block.counted = block.count + 1, self._entries
+        if is_absent or not (block is self._current or block.index in self.tiers.running):
+            block.streams |= is_absent
+            self._arrive(block)
+
+    def _arrive(self, block: Block) -> None:
+        tiers, previous = self.tiers, self._current
+        self._current, self._last = None, block.index
+        tiers.running = [index for index in tiers.running if index != block.index]
+        if tiers.unsettled or tiers.aliased:
+            tiers.evict()
+        if block.need is Need.ROUTED:
+            self.experts.load(block)
+            tiers.ordered.top_up()
+        elif self.prefetching or block.streams:
+            self._arrive_in_order(block, previous)
+        if block in self._entered:
+            tiers.running.append(block.index)
+        self._current = block
+
+    def _arrive_in_order(self, block: Block, previous: Block | None) -> None:
+        streamer, batch = self.tiers.ordered, self.batch_of(block) if block.streams else None
+        if not (batch or _is_foreseen(block)):
+            return
+        foreseen = self._order.see(block.index)
+        if batch:
+            self._note_need(previous, batch)
+            foreseen &= streamer.claim(batch)
+        if not foreseen:
+            streamer.follow(_forecast(weakref.proxy(self), self._order), claimed=batch is not None)
+        streamer.top_up()
+        if batch:
+            self.tiers.unload(block.weights, batch, streamer.receive())
+
+    def _note_need(self, previous: Block | None, batch: Batch) -> None:
+        """An operator or a module that takes weights from several blocks needs them all in the ring at once."""
+        overlaps = previous is not None and any(weight in self.tiers.unsettled for weight in previous.weights)
+        self._chain = whole_pages(batch.nbytes) + (self._chain if overlaps else 0)
+        if overlaps and self.threads and self._chain > self.together:
+            self.together = self._chain
+            if self.together > self.tiers.ordered.sizes[self.backend.has_vram]:
+                self.invalidate("several blocks are needed at once")
+
+    def batch_of(self, block: Block) -> Batch | None:
+        passing = [weight for weight in block.weights if weight.storage.state is not State.RESIDENT]
+        origins = [origin for weight in passing if (origin := weight.origin()) is not None]
+        if not origins:
+            block.streams, block.batch = bool(passing), None
+        elif not (block.batch and block.batch.is_for(origins)):
+            block.batch = Batch(origins, self.tiers.ordered.route, block.name)
+        return block.batch
+
+    def _fetch_table(self, weight: Weight) -> None:
+        storage = weight.storage
+        if threading.get_ident() in self.threads and (storage.data is None or storage.packed):
+            self.used_whole.add(storage)
+            self.invalidate(f"a pass needs all of {weight.name}")
+        if storage.data is None:
+            self.invalidate(f"{weight.name} is loaded whole")
+            self._current = None
+            self.tiers.bring_unplanned(weight)
+
+    def note_lent(self, lease: torch.Tensor | None) -> None:
+        if lease is None:
+            self._has_exposed = True
+        else:
+            self._loans.append(lease)
+
+    def note_moved(self, storage: LazyStorage, unpacked: bool) -> None:
+        weight = self._weights[storage]
+        if unpacked or self.blocks[weight.block].is_partial:
+            self.invalidate(f"{weight.name} is held in another form")
+            weight.below = None
+        self._place_anew(weight, storage.nbytes if unpacked else 0)
+
+    def note_replaced(self, storage: LazyStorage, tensor: torch.Tensor, new: LazyStorage) -> None:
+        with self.lock:
+            storage.views.clear()
+            if new is storage or (weight := self._weights.get(storage)) is None:
                 return
-            if any(slot.placeholder is not tensor for slot in weight.slots):
-                self.stale |= any(slot.placeholder is tensor for slot in weight.slots)
+            uses = [slot.placeholder is tensor for slot in weight.slots]
+            if not (uses and all(uses)):
+                if any(uses):
+                    self.invalidate(f"{weight.name} is no longer tied")
                 return
-            takes_over = cell.device == old.device and not cell.keeper()
-            self.stale |= not takes_over or cell.source is not None or cell.nbytes != old.nbytes
-            block, self._current = self.blocks[weight.block], None
-            block.streams, block.cargo = True, None
-            old.disown()
+            takes_over, growth = new.device == storage.device and not new.owner(), new.nbytes - storage.held_bytes
+            if not takes_over or new.source is not None or growth:
+                self.invalidate(f"{weight.name} has other bytes")
+            self.tiers.running, self._current = [], None
+            self.blocks[weight.block].batch = None
+            storage.disown()
             if not takes_over:
-                self._forget(weight)
-                return
-            weight.cell, cell.spill = cell, old.spill
-            weight.attach(self)
-            growth = cell.nbytes - old.nbytes
-            weight.on_device &= growth <= 0 or self.residence.has_room(cell.device, growth)
-            del old
-            self.residence.put_away([weight])
+                return self._forget(weight)
+            self._weights[new], weight.storage, new.spill = self._weights.pop(storage), new, storage.spill
+            new.set_owner(self)
+            self._place_anew(weight, growth)
+
+    def _place_anew(self, weight: Weight, growth: int) -> None:
+        self.tiers.aliased.pop(weight, None)
+        self.tiers.unsettled.pop(weight, None)
+        self.tiers.evict()
+        block = self.blocks[weight.block]
+        block.streams, block.batch = True, None
+        weight.on_device &= growth <= 0 or self.tiers.has_room(self.backend.device, growth)
+        self.tiers.unsettled[weight] = None  # Not at once: the caller still holds the old bytes, or the new ones.
+        self._current = None
 
 
 def _is_foreseen(block: Block) -> bool:
@@ -272,9 +294,9 @@ def _is_foreseen(block: Block) -> bool:
     return block.need is Need.ORDERED and bool(block.weights) and not block.weights[0].keep
 
 
-def _forecast(store: Store, order: Order[int]) -> Iterator[Cargo | None]:
+def _forecast(store: Store, order: Order[int]) -> Iterator[Batch | None]:
     for index in order.upcoming():
         if index is None:
             yield None
-        elif (block := store.blocks[index]).streams and (cargo := store.cargo(block)):
-            yield cargo
+        elif (block := store.blocks[index]).streams and (batch := store.batch_of(block)):
+            yield batch

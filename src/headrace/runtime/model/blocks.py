@@ -9,9 +9,9 @@ from torch import nn
 from headrace import torch_private
 from headrace.planning.plan import BlockSize, Need
 from headrace.planning.rings import LARGEST_GOOD_BLOCK
-from headrace.runtime.memory.weights import Slot, Weight
 from headrace.runtime.model.selection import Roots
-from headrace.transfer.cargo import Cargo
+from headrace.runtime.model.weights import Slot, Weight
+from headrace.transfer.batch import Batch
 
 FEWEST_EXPERTS = 4
 
@@ -35,7 +35,7 @@ class Block:
     counted: int = -1
     score: float = 0.0
     """An expert's standing in the cache."""
-    cargo: Cargo | None = None
+    batch: Batch | None = None
 
     @property
     def component(self) -> str:
@@ -43,7 +43,7 @@ class Block:
 
     @property
     def is_partial(self) -> bool:
-        """Whether it is mostly needed in part, so that a gate does not bring it."""
+        """Whether it is mostly needed in part, so that no ring is planned for it."""
         return self.split or self.need is Need.ROWS
 
     def measure(self, running: bool, passes: float) -> BlockSize:
@@ -51,12 +51,12 @@ class Block:
         first = self.weights[0]
         uses = max(weight.uses for weight in self.weights) * (passes if self.need is Need.ORDERED else 1)
         sizes = [weight.size() for weight in self.weights]
-        held = first.cell.data is not None
+        held = first.storage.data is not None
         return BlockSize(self.name, sizes, first.component, uses, first.keep, first.stream, running, held, self.need)
 
 
 @dataclass(eq=False)
-class Site:
+class GatedModule:
     """A module that gets a gate: a block's, or one above it."""
 
     name: str
@@ -66,6 +66,7 @@ class Site:
     choice: nn.Module | None
     slots: dict[Weight, list[Slot]] = field(default_factory=dict)
     """All that is inside a block; of other modules, only their own."""
+    has_compiled_code: bool = False
 
 
 class Tree:
@@ -88,14 +89,16 @@ class Tree:
                 count.update(self._count(child))
         return self._inside[module]
 
-    def cut(self, limit: int, stays_whole: Callable[[nn.Module], bool], partial: Container[Weight]) -> list[Site]:
-        sites: dict[nn.Module, Site] = {}
+    def cut(
+        self, limit: int, stays_whole: Callable[[nn.Module], bool], partial: Container[Weight]
+    ) -> list[GatedModule]:
+        gated_modules: dict[nn.Module, GatedModule] = {}
         todo: list[tuple[str, str, nn.Module, int, nn.Module | None]]
         todo = [(name, name, root, 0, None) for name, root in reversed(list(self._roots.items()))]
         while todo:
             name, component, module, lists_above, choice = todo.pop()
             is_root = name == component
-            if module in sites or not (is_root or self._inside[module]):
+            if module in gated_modules or not (is_root or self._inside[module]):
                 continue
             is_leaf = not any(self._inside[child] for child in module.children())
             can_be_called = getattr(module.forward, "__func__", None) is not nn.Module.forward
@@ -103,20 +106,20 @@ class Tree:
             is_block = can_be_called and (is_leaf or fits or stays_whole(module))
             if self._is_choice(module) and (lists_above or is_called_experts(name, module)):
                 choice = module
-            site = sites[module] = Site(name, component, module, is_block, choice)
+            gated = gated_modules[module] = GatedModule(name, component, module, is_block, choice)
             for each in module.modules() if is_block else [module]:
                 for weight, slot in self._own[id(each)]:
-                    site.slots.setdefault(weight, []).append(slot)
+                    gated.slots.setdefault(weight, []).append(slot)
             lists_above += isinstance(module, nn.ModuleList | nn.Sequential)
             for child_name, child in [] if is_block else reversed(list(module.named_children())):
                 todo.append((f"{name}.{child_name}".lstrip("."), component, child, lists_above, choice))
-        return list(sites.values())
+        return list(gated_modules.values())
 
     def _fits(self, module: nn.Module, limit: int, partial: Container[Weight]) -> bool:
         inside = self._inside[module]
         return (
-            sum(weight.cell.nbytes for weight in inside) <= limit
-            and sum(weight.value_cell.nbytes for weight in inside if weight.packing) <= min(limit, LARGEST_GOOD_BLOCK)
+            sum(weight.storage.held_bytes for weight in inside) <= limit
+            and sum(weight.storage.nbytes for weight in inside if weight.dequantizes) <= min(limit, LARGEST_GOOD_BLOCK)
             and all(paths == self._paths[weight] and weight not in partial for weight, paths in inside.items())
             and len({(weight.keep, weight.stream) for weight in inside}) == 1
             and not any(map(self._is_choice, module.modules()))
@@ -134,18 +137,22 @@ def is_called_experts(name: str, module: nn.Module) -> bool:
     return name.lower().endswith("experts") or type(next(module.children())).__name__.endswith("Expert")
 
 
-def group(sites: Sequence[Site], partial: Mapping[Weight, Sequence[Weight]], routed: Container[int]) -> list[Block]:
-    """Weights that the same sites use travel together, so a tied weight is a block of its own.
+def group(
+    gated_modules: Sequence[GatedModule], partial: Mapping[Weight, Sequence[Weight]], routed: Container[int]
+) -> list[Block]:
+    """Weights that the same gated_modules use travel together, so a tied weight is a block of its own.
 
     `partial` has the weights that are needed in part, each with its experts if it has any.
     `routed` has the identities of the lists from which a router was seen to choose.
     """
-    users: defaultdict[Weight, list[Site]] = defaultdict(list)
-    for site in sites:
-        for weight in site.slots:
-            users[weight].append(site)
+    users: defaultdict[Weight, list[GatedModule]] = defaultdict(list)
+    for gated in gated_modules:
+        for weight in gated.slots:
+            users[weight].append(gated)
     named = {
-        id(site.module) for site in sites if site.choice is site.module and is_called_experts(site.name, site.module)
+        id(gated.module)
+        for gated in gated_modules
+        if gated.choice is gated.module and is_called_experts(gated.name, gated.module)
     }
     blocks: dict[object, Block] = {}
     names: set[str] = set()

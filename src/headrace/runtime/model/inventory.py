@@ -1,7 +1,7 @@
 """Finds a model's tensors, sorts them into weights and small fixed tensors, and puts placeholders in."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,19 +10,21 @@ from torch import nn
 
 from headrace import torch_private
 from headrace.errors import CheckpointError, OptionError
-from headrace.quantization import storage
-from headrace.runtime.memory.weights import Slot, Weight, placeholder_of
+from headrace.quantization import storage as storage_dtype
+from headrace.quantization.packed import packed_form
 from headrace.runtime.model import bitsandbytes
+from headrace.runtime.model.binding import placeholder_of
 from headrace.runtime.model.distributed import left_to_fsdp
 from headrace.runtime.model.selection import Roots, Selection
+from headrace.runtime.model.weights import Slot, Weight
 from headrace.tensors.assemble import copy_as
-from headrace.tensors.cell import Cell
 from headrace.tensors.gathered import gathered
 from headrace.tensors.layout import Layout, window
-from headrace.tensors.lazy import OWN_ATTRIBUTES, Lazy, from_source, is_packed, real, recipe_of, share
+from headrace.tensors.lazy import OWN_ATTRIBUTES, Lazy, from_source, is_packed, real, recipe_of
 from headrace.tensors.shards import is_sharded, local_of
 from headrace.tensors.source import Missing
 from headrace.tensors.spill import Spill
+from headrace.tensors.storage import LazyStorage
 from headrace.tensors.subclass import inner_names, rebuilt, table_of
 
 SMALLEST_WEIGHT = 64 << 10
@@ -115,8 +117,12 @@ def refuse_unusable(found: list[Found], device: torch.device) -> None:
             raise OptionError(f"{name!r} is {dtype}, which {device} does not have. Pass dtype=torch.float32.") from None
 
 
+def _is_a_filter(tensor: Found) -> bool:
+    return any(hasattr(module, "kernel_size") for module in tensor.modules)
+
+
 def _can_stream(value: torch.Tensor) -> bool:
-    known = type(value) in (torch.Tensor, nn.Parameter, Lazy) or bitsandbytes.is_quantized(value)
+    known = type(value) in (torch.Tensor, nn.Parameter) or isinstance(value, Lazy) or bitsandbytes.is_quantized(value)
     return known and value.layout == torch.strided
 
 
@@ -141,7 +147,7 @@ class Inventory:
     """Making one changes nothing. `commit` changes the model.
 
     With `arriving`, every tensor is taken to `device`. Otherwise what the user has put elsewhere stays there.
-    `is_foreign` tells the cells that another engine keeps, and `leave_plain` leaves ordinary tensors as they are.
+    `is_foreign` tells the storages that another engine keeps, and `leave_plain` leaves ordinary tensors as they are.
     """
 
     def __init__(
@@ -153,16 +159,18 @@ class Inventory:
         *,
         arriving: bool,
         leave_plain: bool,
-        is_foreign: Callable[[Cell], bool],
+        fused: bool,
+        is_foreign: Callable[[LazyStorage], bool],
     ) -> None:
         self._device, self._spill = device, spill
         self.fixed: defaultdict[str, int] = defaultdict(int)
-        self.unfilled: list[Cell] = []
+        self.unfilled: list[LazyStorage] = []
         self._changes: list[tuple[Found, Callable[[], torch.Tensor]]] = []
-        self._cells: dict[Found, Cell] = {}
+        self._casts: dict[LazyStorage, Callable[[], torch.Tensor]] = {}
+        self._storages: dict[Found, LazyStorage] = {}
         ordinary = []
         for each in found:
-            if each.is_shard and isinstance(each.value, Lazy) and not each.value._cell.keeper():
+            if each.is_shard and isinstance(each.value, Lazy) and not each.value._storage.owner():
                 each.value = self._cut_out(each.value)
         narrowed = self._narrow(found, selection) if arriving else set()
         for each in (each for each in found if each not in narrowed):
@@ -180,10 +188,14 @@ class Inventory:
                 self._fix(each, each.value)
         self._share(ordinary)
 
-        weights: dict[Cell, Weight] = {}
-        for each in (each for each in found if each in self._cells):
-            cell = self._cells[each]
-            weight = weights[cell] = weights.get(cell) or Weight.of(each.name, each.component, cell, len(weights))
+        weights: dict[LazyStorage, Weight] = {}
+        for each in (each for each in found if each in self._storages):
+            storage = self._storages[each]
+            if storage not in weights:
+                storage.pack(packed_form)
+                weights[storage] = Weight(each.name, each.component, storage, rank=len(weights))
+            weight = weights[storage]
+            weight.dequantizes |= storage.packed is not None and (not fused or _is_a_filter(each))
             weight.slots += each.slots
             weight.keep |= any(module in selection.keep for module in each.modules)
             weight.stream = not weight.keep and (weight.stream or any(m in selection.stream for m in each.modules))
@@ -196,33 +208,37 @@ class Inventory:
         for each in _unshared([each for each in found if each.streamable]):
             dtype, *others = {selection.storage.get(module) for module in each.modules}
             large = each.nbytes >= SMALLEST_WEIGHT and (each.is_shard or isinstance(each.tensor, nn.Parameter))
-            if dtype and not others and large and storage.can_narrow(each.name, each.value, each.dtype, dtype):
-                source, layout = storage.narrow(each.value, each.dtype, dtype, self._spill)
+            if dtype and not others and large and storage_dtype.can_narrow(each.name, each.value, each.dtype, dtype):
+                source, layout = storage_dtype.narrow(each.value, each.dtype, dtype, self._spill)
                 lazy = from_source(source, layout, self._device, self._spill)
-                self._cells[each] = lazy._cell
+                self._storages[each] = lazy._storage
                 self._changes.append((each, lambda lazy=lazy: lazy))  # type: ignore[misc]
-        return set(self._cells)
+        return set(self._storages)
 
-    def _sort_lazy(self, each: Found, value: Lazy, large: bool, is_foreign: Callable[[Cell], bool]) -> None:
-        if is_foreign(value._cell):
+    def _sort_lazy(self, each: Found, value: Lazy, large: bool, is_foreign: Callable[[LazyStorage], bool]) -> None:
+        if is_foreign(value._storage):
             return
-        unfilled = isinstance(value._cell.source, Missing)
+        unfilled = isinstance(value._storage.source, Missing)
         moved: Any = value.detach().to(self._device, each.dtype)
         if not (large or unfilled):
-            self._fix(each, real(moved).clone() if isinstance(moved, Lazy) and moved._cell.keeper() else real(moved))
+            self._fix(each, real(moved).clone() if isinstance(moved, Lazy) and moved._storage.owner() else real(moved))
             return
         if not isinstance(moved, Lazy):
-            moved = Lazy(share(moved, *Layout.of(moved).extent, self._device, self._spill), Layout.of(moved))
+            moved = Lazy(
+                LazyStorage.sharing(moved, *Layout.of(moved).extent, self._device, self._spill), Layout.of(moved)
+            )
         if unfilled:
-            moved = Lazy(Cell(Missing(each.name, each.nbytes), each.nbytes, self._device, self._spill), moved._layout)
-            self.unfilled.append(moved._cell)
+            moved = Lazy(
+                LazyStorage(Missing(each.name, each.nbytes), each.nbytes, self._device, self._spill), moved._layout
+            )
+            self.unfilled.append(moved._storage)
         else:
-            self._cells[each] = moved._cell
-        if each.tensor is not value or moved._cell is not value._cell:
+            self._storages[each] = moved._storage
+        if each.tensor is not value or moved._storage is not value._storage:
             self._changes.append((each, lambda: moved))
 
     def _cut_out(self, shard: torch.Tensor) -> torch.Tensor:
-        """A shard in a cell of its own, for which no other rank's bytes are held, or read on every pass."""
+        """A shard in a storage of its own, for which no other rank's bytes are held, or read on every pass."""
         if (recipe := recipe_of(shard)) is None:
             return shard
         layout = Layout.of(torch.empty_like(shard, device="meta"))
@@ -239,26 +255,41 @@ class Inventory:
             if each.dtype != each.value.dtype:
                 self._cast_later(each)
         for start, end, group in _overlapping([each for each in ordinary if each.dtype == each.value.dtype]):
-            cell = share(group[0].value, start, end, self._device, self._spill)
-            cell.borrowed |= group[0].value is not group[0].tensor
+            is_own = group[0].value is group[0].tensor  # Otherwise it is from a state dict, and to be copied.
+            storage = LazyStorage.sharing(group[0].value, start, end, self._device, self._spill, aliased=is_own)
             for each in group:
                 layout = Layout.of(each.value)
-                lazy = Lazy(cell, layout._replace(offset=layout.offset - start // each.dtype.itemsize))
-                self._cells[each] = cell
+                lazy = Lazy(storage, layout._replace(offset=layout.offset - start // each.dtype.itemsize))
+                self._storages[each] = storage
                 self._changes.append((each, lambda lazy=lazy: lazy))  # type: ignore[misc]
 
     def _cast_later(self, each: Found) -> None:
         """One at a time, during the commit, so that the model is never held in both dtypes."""
-        cell = self._cells[each] = Cell(None, each.nbytes, self._device, self._spill)
+        storage = self._storages[each] = LazyStorage(None, each.nbytes, self._device, self._spill)
+
+        layout = Layout.of(torch.empty_like(each.value, dtype=each.dtype, device="meta"))
+
+        def cast_bytes() -> torch.Tensor:
+            return window(each.value.detach().to(each.dtype), 0, each.nbytes)
 
         def cast() -> Lazy:
-            value = each.value.detach().to(each.dtype)
-            cell.take(window(value, 0, value.nbytes))
-            return Lazy(cell, Layout.of(value))
+            if storage.source is None:
+                storage.take(cast_bytes())
+            return Lazy(storage, layout)
 
+        self._casts[storage] = cast_bytes
         self._changes.append((each, cast))
 
+    def spill(self, weights: Iterable[Weight]) -> None:
+        """Write these weights to a file before the commit, so that a full disk leaves the model as it was."""
+        for weight in weights:
+            if cast_bytes := self._casts.pop(weight.storage, None):
+                weight.storage.save(cast_bytes())
+            elif weight.storage.owner() is None:
+                weight.storage.save()
+
     def commit(self) -> None:
+        self._casts.clear()
         while self._changes:
             each, make = self._changes.pop()
             aliases = (
@@ -269,9 +300,9 @@ class Inventory:
             if aliases is not None:
                 bitsandbytes.follow(each.tensor, each.modules, aliases)
             for slot in (slot for part in each.inner for slot in part.slots):
-                slot.table = table_of(each.tensor, slot.name)
+                slot.entries = table_of(each.tensor, slot.name)
         for slot in (slot for weight in self.weights for slot in weight.slots):
-            slot.table[slot.name] = slot.placeholder  # An interrupted call may have left its view there.
+            slot.entries[slot.name] = slot.placeholder  # An interrupted call may have left its view there.
 
 
 def put(tensor: torch.Tensor, slots: list[Slot], value: torch.Tensor) -> None:
@@ -288,7 +319,7 @@ def put(tensor: torch.Tensor, slots: list[Slot], value: torch.Tensor) -> None:
                 tensor.__class__ = cls
         value = tensor
     for slot in slots:
-        slot.placeholder = slot.table[slot.name] = value
+        slot.placeholder = slot.entries[slot.name] = value
 
 
 def _rewrapped(wrapper: torch.Tensor) -> torch.Tensor:
@@ -298,9 +329,11 @@ def _rewrapped(wrapper: torch.Tensor) -> torch.Tensor:
 def _unshared(found: list[Found]) -> Iterator[Found]:
     """Those that have values, and their bytes to themselves."""
     yield from (group[0] for _, _, group in _overlapping([each for each in found if not each.is_lazy]) if not group[1:])
-    cells = {each: each.value._cell for each in found if isinstance(each.value, Lazy)}
-    users = Counter(cells.values())
-    yield from (each for each, cell in cells.items() if users[cell] == 1 and not isinstance(cell.source, Missing))
+    storages = {each: each.value._storage for each in found if isinstance(each.value, Lazy)}
+    users = Counter(storages.values())
+    yield from (
+        each for each, storage in storages.items() if users[storage] == 1 and not isinstance(storage.source, Missing)
+    )
 
 
 def _overlapping(found: list[Found]) -> Iterator[tuple[int, int, list[Found]]]:

@@ -17,7 +17,7 @@ from headrace.errors import CheckpointError, OptionError
 from headrace.formats.messages import some
 from headrace.formats.opened import Checkpoint
 from headrace.quantization.scales import Blocks, fold_scales, refuse_other_formats, stated_blocks
-from headrace.runtime.memory.weights import placeholder_of
+from headrace.runtime.model.binding import placeholder_of
 from headrace.runtime.model.distributed import left_to_fsdp
 from headrace.runtime.model.inventory import SMALLEST_WEIGHT
 from headrace.tensors.assemble import copy_as

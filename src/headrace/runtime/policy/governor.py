@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from headrace.errors import BudgetError
-from headrace.planning.plan import Need, Plan, Tier
+from headrace.planning.plan import Need, Plan, Tier, takes_turns
 from headrace.planning.planner import Planner
 from headrace.runtime.memory.store import Store
 from headrace.runtime.model.blocks import Block
@@ -33,7 +33,7 @@ class Governor:
 
     def __init__(self, store: Store, options: Options, publish: Callable[[Plan], None]) -> None:
         self.store, self._publish, self.on_pressure = store, publish, options.on_pressure
-        self.budgets = Budgets(options, store.backend, store.residence.second, store.ledger)
+        self.budgets = Budgets(options, store.backend, store.tiers.second, store.ledger)
         self.activations = Activations(store.backend, self.budgets.gauge(self.budgets.top))
         self._waiting = Waiting(store.ledger)
         self.plan: Plan
@@ -41,8 +41,9 @@ class Governor:
         """Whether memory was released, so that the next pass must bring it back."""
         self._is_tight = self._is_slow = True
         self._calm, self._last_pass = 0, 0.0
-        self._turns, self._takes_turns = Turns(), False
+        self._turns = Turns()
         self._taking_turns: set[str] = set()
+        self._movable: set[str] = set()
         self._room: dict[Tier, int] = {}
         self._in_use: dict[Tier, int] = {}
         self._squeeze: int | None = None
@@ -55,7 +56,7 @@ class Governor:
         return self.activations.is_new or (self._is_tight and (self._calm < CALM_PASSES or self._is_slow))
 
     @property
-    def is_lean(self) -> bool:
+    def has_slow_disk(self) -> bool:
         return self._waiting.is_most_of_the_time
 
     # Plans
@@ -75,7 +76,7 @@ class Governor:
             each.measure(alone or each.component in turns.running, turns.weight(each.component)) for each in blocks
         ]
         planner = Planner(
-            sizes, fixed, self.store.together, backend.shares_ram, self.store.residence.staged, self.is_lean
+            sizes, fixed, self.store.together, backend.shares_ram, self.store.tiers.staged, self.has_slow_disk
         )
         chosen = dict(room)
         while True:
@@ -104,11 +105,11 @@ class Governor:
         self.plan, self._room, self._fixed, self.paused = plan, dict(room), None, False
         self.budgets.resting, self._calm = False, 0
         self._in_use = {tier: plan.bytes_in_use(tier) for tier in plan.budgets}
-        self._taking_turns = {block.component for block in plan.blocks if not block.keep}
-        self._takes_turns = len(self._taking_turns) > 1
+        self._movable = {block.component for block in plan.blocks if not block.keep}
+        self._taking_turns = takes_turns(plan.blocks)
         self._publish(plan)
         ring = plan.rings[top].ordered
-        staging = plan.rings[Tier.RAM].ordered if store.residence.staged else ring
+        staging = plan.rings[Tier.RAM].ordered if store.tiers.staged else ring
         flows = {
             each.name
             for each in plan.blocks
@@ -119,20 +120,20 @@ class Governor:
         def at_once(block: Block) -> bool:
             if block.need is Need.ROUTED and plan.rings[top].routed and store.ledger.journal.passes:
                 return False  # The cache fills itself with what is asked for.
-            if not (self._takes_turns and block.weights) or block.weights[0].keep:
+            if not (self._taking_turns and block.weights) or block.weights[0].keep:
                 return True
             if block.component in self._turns.running:
                 return block.name not in flows
             return not ring and top is Tier.RAM
 
-        store.apply(plan, at_once)
+        store.apply(plan, self.budgets.devices, at_once)
         self._fixed = Claim(self.budgets.gauge(top), sum(plan.fixed.values()))
         store.stale = stale
         log.info("New plan:\n%s", plan)
 
     def replan(self, room: Mapping[Tier, int] | None = None) -> None:
         room = self.room() if room is None else room
-        self.store.experts.tell_rates()
+        self.store.experts.cache.tell_rates()
         self.apply(self.fit(self.store.blocks, self.plan.fixed, room), room)
 
     def leave(self) -> None:
@@ -144,13 +145,13 @@ class Governor:
     def begin_pass(self, component: str, arguments: Sequence[Any]) -> bool:
         """True if the plan no longer suits."""
         self.budgets.resting = False
-        if component not in self._taking_turns:
+        if component not in self._movable:
             return self.paused
         self.activations.begin_pass(component, arguments)
         now = time.perf_counter()
         self._is_slow, self._last_pass = now - self._last_pass > SLOW_PASS, now
         self._calm = 0 if self.activations.is_new else self._calm + 1
-        turned = self._takes_turns and self._turns.begin_pass(component)
+        turned = bool(self._taking_turns) and self._turns.begin_pass(component)
         expected = self.activations.expected(self._turns.running) if self.activations.measurable else (0, True)
         if expected != self.budgets.activations or self.activations.is_new:
             self.budgets.activations, self._next_look = expected, 0.0

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from headrace.planning.plan import Tier
-from headrace.runtime.memory.weights import Weight
+from headrace.runtime.model.weights import Weight
 from headrace.runtime.policy.governor import Governor
 from headrace.tensors.layout import CPU
 
@@ -13,12 +13,11 @@ def release(
 ) -> int:
     """Let go of `weights` in `tiers` until `nbytes` are free, and then of the rings if `rings`. Returns the bytes."""
     store, top = governor.store, governor.budgets.top
-    residence = store.residence
+    held = store.tiers
     gauges = [governor.budgets.gauge(tier) for tier in tiers]
     governor.paused, governor.budgets.resting = True, rings and nbytes is None
     store.interrupt()
-    residence.ordered.cancel()
-    residence.routed.cancel()
+    held.ordered.cancel()
     before = sum(gauge.held for gauge in gauges)
 
     def freed() -> int:
@@ -32,13 +31,13 @@ def release(
             weight.on_device = False
         if weight.below is None or governor.budgets.tier_on(weight.below) in tiers:
             # Leaving only the GPUs, a weight waits in RAM if there is room, so that resuming is quick.
-            weight.below = CPU if Tier.RAM not in tiers and residence.has_room(CPU, weight.cell.nbytes) else None
-        residence.put_away([weight])
+            weight.below = CPU if Tier.RAM not in tiers and held.has_room(CPU, weight.storage.held_bytes) else None
+        held.place([weight])
     if rings and (nbytes is None or freed() < nbytes):
         if top in tiers:
-            residence.drop_rings()
+            held.drop_rings()
         else:
-            for streamer in (residence.ordered, residence.routed):
+            for streamer in (held.ordered, held.routed):
                 streamer.open(0, streamer.sizes[1])
     store.backend.empty_cache()
     return freed()

@@ -23,6 +23,8 @@ class Usage:
 
     def begin_pass(self, component: str, store: Store) -> bool:
         """Review a component after 1, 2, 4 and so on of its passes. True if a new plan is called for."""
+        if not store.prefetching:  # Uses are not counted then.
+            return False
         passes = self._passes[component]
         self._passes[component] += 1
         if not passes or (passes & (passes - 1) and passes % LONGEST_WAIT):
@@ -35,15 +37,16 @@ class Usage:
             for weight in block.weights:
                 changed |= weight.uses != uses
                 weight.uses = uses
-        if store.streaming:
-            store.stale |= self._find_routers(own, passes)
-            store.stale |= component not in self._ranked and _rank(own, store.recent)
-            self._ranked.add(component)
+        if self._find_routers(own, passes):
+            store.invalidate("a router chooses from a list of modules")
+        if component not in self._ranked and _rank(own, store.recent):
+            store.invalidate("blocks are used in another order than they are defined in")
+        self._ranked.add(component)
         if passes >= 2 * LONGEST_WAIT:  # Old passes fade, so that a change of habit is followed.
             self._passes[component] = passes // 2 + 1
             for block in own:
                 block.count //= 2
-        return changed and store.streaming
+        return changed
 
     def _find_routers(self, blocks: Sequence[Block], passes: int) -> bool:
         rates = defaultdict(list)

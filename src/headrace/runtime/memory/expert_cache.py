@@ -6,6 +6,7 @@ expert once, changes nothing.
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 
@@ -19,19 +20,26 @@ MARGIN = 1.2
 """Getting in costs a copy, so near ties are left alone."""
 
 
+_score = attrgetter("score")
+
+
 class _Tier:
-    def __init__(self, below: torch.device | None, experts: Sequence[Block]) -> None:
+    def __init__(self, below: torch.device | None, experts: Sequence[Block], fastest: "_Tier | None") -> None:
         """`below` is None for the device itself."""
-        self._below = below
-        self._members = {block for block in experts if self.has(block)}
+        self._below, self._faster = below, fastest.members if fastest else {}
+        self.members = {
+            block: None
+            for block in experts
+            if all(weight.below == below if below else weight.on_device for weight in block.weights)
+        }
         self._spare = 0
         self._weakest: list[Block] | None = None
 
-    def has(self, block: Block) -> bool:
-        return all(weight.below == self._below if self._below else weight.on_device for weight in block.weights)
-
     def _place(self, block: Block, held: bool) -> None:
-        (self._members.add if held else self._members.discard)(block)
+        if held:
+            self.members[block] = None
+        else:
+            del self.members[block]
         for weight in block.weights:
             if not self._below:
                 weight.on_device = held
@@ -44,11 +52,8 @@ class _Tier:
     def offer(self, block: Block, now: int) -> list[Block]:
         """Admit the block if it beats enough members, and return those."""
         if self._weakest is None:
-            self._weakest = sorted(
-                self._members, key=lambda member: (self._standing(member), member.index), reverse=True
-            )
-        weakest, beaten, room = self._weakest, list[Block](), self._spare
-        size = 0 if block in self._members else _size(block)  # It kept its place while it was in a faster tier.
+            self._weakest = sorted(self.members, key=self._standing if self._faster else _score)[::-1]
+        weakest, beaten, room, size = self._weakest, list[Block](), self._spare, _size(block)
         while (
             room < size
             and weakest
@@ -61,13 +66,12 @@ class _Tier:
             weakest += reversed(beaten)
             return []
         self._spare = room - size
-        for each in (*beaten, block):
-            self._place(each, held=each is block)
+        for changed in (*beaten, block):
+            self._place(changed, held=changed is block)
         return beaten
 
     def _standing(self, member: Block) -> float:
-        is_spare_copy = self._below and all(weight.on_device for weight in member.weights)
-        return 0.0 if is_spare_copy or not self.has(member) else member.score
+        return 0.0 if member in self._faster else member.score  # A second copy is the first to go.
 
 
 class ExpertCache:
@@ -79,7 +83,8 @@ class ExpertCache:
         for block in self._experts:
             block.score, block.counted = min(block.weights[0].uses, 1) / (1 - 1 / GROWTH), -1
         lower = {weight.below for block in self._experts for weight in block.weights if weight.below}
-        self._tiers = [_Tier(below, self._experts) for below in (None, *sorted(lower, key=lambda each: each == CPU))]
+        self._tiers = [_Tier(None, self._experts, None)]
+        self._tiers += [_Tier(below, self._experts, self._tiers[0]) for below in sorted(lower, key=CPU.__eq__)]
 
     def begin_pass(self) -> None:
         # Rather than shrink every score at each pass, later uses count for more.
@@ -91,18 +96,19 @@ class ExpertCache:
         for tier in self._tiers:
             tier.begin_pass()
 
-    def use(self, block: Block) -> list[Block]:
-        """Record a use. Returns the experts that must now be put away."""
-        if block.counted == self._now:
-            return []
+    def use(self, picked: Sequence[Block]) -> list[Block]:
+        """Record that these experts are used. Returns those that must now be evicted."""
+        picked = [block for block in picked if block.counted != self._now]
+        for block in picked:
+            block.counted = self._now
         beaten: list[Block] = []
-        for tier in self._tiers:
-            if tier.has(block):
-                break
-            beaten += tier.offer(block, self._now)
-            if tier.has(block):
-                break
-        block.score, block.counted = block.score + self._step, self._now
+        for block in picked:
+            for tier in self._tiers:
+                if block not in tier.members:
+                    beaten += tier.offer(block, self._now)
+                if block in tier.members:
+                    break
+            block.score += self._step
         return beaten
 
     def tell_rates(self) -> None:
@@ -113,4 +119,4 @@ class ExpertCache:
 
 
 def _size(block: Block) -> int:
-    return sum(weight.cell.nbytes for weight in block.weights)
+    return sum(weight.storage.held_bytes for weight in block.weights)

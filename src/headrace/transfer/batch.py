@@ -1,12 +1,13 @@
-"""What one block needs brought to the device, and where each part lands on the way."""
+"""Weights that are brought to the device together, and where each part lands on the way."""
 
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
+from functools import cached_property
 
 import torch
 
 from headrace.tensors.file import Range
-from headrace.tensors.layout import LINE, PAGE, whole_pages
+from headrace.tensors.layout import LINE, PAGE, whole_pages, window
 from headrace.tensors.source import Source, Stored, join
 
 DEVICE_ALIGNMENT = 512
@@ -26,7 +27,7 @@ class Route(Enum):
     """To the GPU by GPUDirect Storage."""
 
 
-class Cargo:
+class Batch:
     def __init__(self, origins: Sequence[Origin], route: Route, name: str = "") -> None:
         self.origins, over_bus = origins, route is not Route.RAM
         self.name = name
@@ -76,6 +77,15 @@ class Cargo:
         at = -(-self.nbytes // DEVICE_ALIGNMENT) * DEVICE_ALIGNMENT
         self.nbytes = at + nbytes
         return at
+
+    def part(self, span: torch.Tensor, origin: Origin) -> torch.Tensor:
+        """Where a tensor or a stored leaf has landed, as a storage of its own."""
+        start = self.places[id(origin)] if origin.nbytes else 0
+        return window(span, int(span.storage_offset()) + start, origin.nbytes)
+
+    @cached_property
+    def origin_ids(self) -> set[int]:
+        return set(map(id, self.origins))
 
     def is_for(self, origins: Sequence[Origin]) -> bool:
         return len(origins) == len(self.origins) and all(a is b for a, b in zip(origins, self.origins, strict=True))
