@@ -1,5 +1,6 @@
 import sys
 
+import platformdirs
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -11,6 +12,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+
+KERNELS = platformdirs.user_cache_path("headrace") / "kernels"
+"""All tests share the compiled kernels."""
 
 NOT_ON_WINDOWS = (
     "ctrl_c",
@@ -52,6 +56,7 @@ def device(monkeypatch):
 def _seeded_with_private_spill(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache")
+    monkeypatch.setattr("headrace.quantization.kernels.cpu.compiler.cache_folder", lambda: KERNELS)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from headrace.errors import BudgetError, CheckpointError, HeadraceError, OptionE
 
 if TYPE_CHECKING:
     from headrace.api import from_pretrained, handle, offload, open_checkpoint, plan
+    from headrace.integrations.tokenizer import load_tokenizer
     from headrace.planning.plan import Plan
     from headrace.redirect import redirect_cuda
     from headrace.runtime.handle import Handle
@@ -24,6 +25,7 @@ __all__ = [
     "empty_weights",
     "from_pretrained",
     "handle",
+    "load_tokenizer",
     "offload",
     "open_checkpoint",
     "plan",
@@ -34,6 +36,7 @@ _OUTSIDE_THE_API = {
     "Plan": "planning.plan",
     "Stats": "runtime.stats",
     "empty_weights": "runtime.model.empty",
+    "load_tokenizer": "integrations.tokenizer",
     "redirect_cuda": "redirect",
 }
 

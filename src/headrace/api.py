@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -15,12 +16,14 @@ from headrace.formats.opened import Checkpoint
 from headrace.insight import page, perfetto
 from headrace.insight.forecast import Forecast, forecast, parse_speeds
 from headrace.integrations import foreign, outline, pretrained, ranks, self_managed, targets
+from headrace.integrations.transformers import experts
 from headrace.runtime.attach import attach, engine_of
 from headrace.runtime.handle import Handle
 from headrace.runtime.model import loading
 from headrace.runtime.options import NAMES, Options
 from headrace.runtime.preview import Preview
 from headrace.runtime.trace import WRITERS
+from headrace.tensors.lazy import is_packed
 
 WRITERS.update({".html": page.render, ".json": perfetto.render})
 
@@ -48,8 +51,20 @@ def from_pretrained(source: str | os.PathLike[str], *, draft: Any = None, **kwar
         result = attach(targets.roots_of(loaded.model), loaded.options, loaded.match.values)
     else:
         result = drafts.attach_with(draft, loaded)
+    if options.fused:
+        _speed_up_packed(targets.roots_of(loaded.model))
     result.missing_keys, result.unexpected_keys = loaded.match.missing, loaded.match.unexpected
     return loaded.model
+
+
+def _speed_up_packed(roots: Mapping[str, nn.Module]) -> None:
+    """Fused products change a model's last bits anyway, so the rest of it may take quicker ways too."""
+    for root in roots.values() if "transformers" in sys.modules else ():
+        if any(map(is_packed, root.parameters())):
+            from headrace.integrations.transformers import attention
+
+            attention.group_queries(root)
+            experts.use_packed_experts(root)
 
 
 def plan(source: str | os.PathLike[str], *, disk_speed: Any = None, bus_speed: Any = None, **kwargs: Any) -> Forecast:
@@ -116,6 +131,8 @@ def offload(target: Any, *, checkpoint: Any = None, prefix: str = "", strict: bo
                 targets.refuse_renumbered(parts[name], match.unexpected)
             found.include(name, match)
     result = attach(roots, parsed, found.values)
+    if parsed.fused:
+        _speed_up_packed(roots)
     if checkpoint is not None:
         result.missing_keys, result.unexpected_keys = found.missing, found.unexpected
     return result

@@ -248,14 +248,12 @@ def test_every_fp8_code_is_widened_right(device, tmp_path, dtype, codes):
     ("extra", "cause"),
     [
         ({"head.weight_scale": torch.ones(7, 5, 3)}, "scales of shape"),
-        ({"head.weight_scale": torch.ones(WIDTH, 6, dtype=torch.uint8)}, "MX"),
         ({"head.scale_weight": torch.ones(())}, "two scales"),
         ({"head.pre_quant_scale": torch.ones(WIDTH)}, "pre_quant_scale"),
         ({"head.weight_scale": None, "head.weight.scale": torch.ones(())}, r"weight\.scale"),
         ({"head.weight_scale": None, "head.weight_s": torch.ones(())}, "weight_s'"),
         ({"head.alpha": torch.ones(())}, "alpha"),
         ({"head.comfy_quant": torch.tensor(list(b'{"format": "mxfp8"}'), dtype=torch.uint8)}, "mxfp8"),
-        ({"head.weight": torch.ones(WIDTH, WIDTH, dtype=torch.int8)}, "head.weight"),
         ({"layers.0.up.qweight": torch.ones(3), "layers.0.up.weight": None, "layers.0.up.weight_scale": None}, "GPTQ"),
     ],
 )

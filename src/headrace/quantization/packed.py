@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -277,11 +277,3 @@ def _merged(segments: Sequence[Segment]) -> tuple[Segment, ...]:
         else:
             merged.append(segment)
     return tuple(merged)
-
-
-Widen = Callable[..., None]
-
-
-def held_form(source: Source) -> tuple[Source, Widen | None]:
-    packed, packing = packed_form(source)
-    return packed, packing.dequantize if packing else None

@@ -14,7 +14,7 @@ import torch
 
 from headrace.errors import CheckpointError
 from headrace.quantization.schemes.comfy import MARKER, PLAIN_FP8, Marker, read_marker
-from headrace.quantization.schemes.config import READ, Stated, stated_in
+from headrace.quantization.schemes.config import READ, Stated
 from headrace.quantization.schemes.found import Found
 from headrace.quantization.schemes.table import CODE_DTYPES, FP8, PLAIN, SCHEMES, UNREAD, WIDE, Scheme
 from headrace.tensors.lazy import is_packed, recipe_of
@@ -29,9 +29,6 @@ _OF_A_STACK = re.compile(r".*_proj_(?=weight_scale)")
 """ModelOpt puts the name of a stack of experts before that of its scales."""
 _RENAMING = [scheme for scheme in SCHEMES if scheme.parts["codes"].names != "{}"]
 _ADVICE = f"That is not read: use a {READ} checkpoint."
-
-Blocks = Stated
-stated_blocks = stated_in
 
 
 class _Match(NamedTuple):

@@ -158,12 +158,8 @@ def from_source(source: Source, layout: Layout, device: torch.device, spill: Spi
     return Lazy(LazyStorage(source, source.nbytes, device, spill), layout)
 
 
-def source_of(tensor: object) -> Source | None:
-    return tensor._storage.source if isinstance(tensor, Lazy) else None
-
-
 def is_packed(tensor: object) -> bool:
-    return (source := source_of(tensor)) is not None and source.packed
+    return isinstance(tensor, Lazy) and (source := tensor._storage.source) is not None and source.packed
 
 
 def real(tensor: torch.Tensor) -> torch.Tensor:

@@ -20,9 +20,9 @@ PART = 8 << 20
 Fetch = Callable[["Stored"], torch.Tensor]
 
 
-def values_at_a_time(device: torch.device, widening: bool = False) -> int:
+def values_at_a_time(device: torch.device, dequantizing: bool = False) -> int:
     """Few enough for the CPU's cache, and on a GPU enough to be worth the launches."""
-    if widening and casts_in_kernels(device):  # No fp32 copy is made there.
+    if dequantizing and casts_in_kernels(device):  # No fp32 copy is made there.
         return 1 << 25
     return 1 << 20 if device.type == "cpu" else 1 << 22
 
@@ -277,7 +277,7 @@ class Rearranged(Source):
         return super().evaluate(device, fetch, out) if not self.packed else self.in_steps(device, fetch, out)
 
     def in_steps(self, device: torch.device, fetch: Fetch, out: torch.Tensor | None) -> torch.Tensor:
-        """Widens a little at a time, so that the whole is never there twice."""
+        """Dequantizes a little at a time, so that the whole is never there twice."""
         out = empty_bytes(self.nbytes, device) if out is None else out
         for (place, layout), source in zip(self.pieces, self.inputs, strict=True):
             dim = max(range(len(layout.shape)), key=lambda dim: layout.stride[dim] * (layout.shape[dim] > 1))

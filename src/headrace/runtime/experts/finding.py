@@ -65,7 +65,7 @@ def _link_layers(layers: Sequence[Sequence[ExpertStack]], found: Sequence[Found]
 def _kind(tensor: Found) -> tuple[type[Table] | None, int]:
     """What kind of table a weight may be, and its number of rows."""
     value, module = tensor.value, tensor.modules[0]
-    if not value.is_contiguous() or value.dim() not in (2, 3):
+    if value.dim() not in (2, 3) or not (value.is_contiguous() or (value.dim() == 3 and value.mT.is_contiguous())):
         return None, 0
     if all(isinstance(user, nn.Embedding) and user.max_norm is None for user in tensor.modules):
         return Table if value.dim() == 2 and tensor.nbytes >= SMALLEST_EMBEDDING else None, len(value)

@@ -117,7 +117,7 @@ class _Adapted(Source):
 def add_delta(func: Any, weight: Any, *deltas: Any, **kwargs: Any) -> Any:
     """A LoRA on a stack adds its delta to all experts in every call. That is put off until each is picked."""
     stack, earlier = table_of(weight) or (None, None)
-    if not isinstance(stack, ExpertStack) or not stack.store.is_running or not weight.is_contiguous():
+    if not isinstance(stack, ExpertStack) or not stack.store.is_running or weight._layout.nbytes != stack.source.nbytes:
         return NotImplemented
     shape, dtype = weight._layout.shape, weight._layout.dtype
     if not all(isinstance(delta, torch.Tensor) and (delta.dim(), delta.dtype) == (3, dtype) for delta in deltas):
@@ -125,10 +125,12 @@ def add_delta(func: Any, weight: Any, *deltas: Any, **kwargs: Any) -> Any:
     if any(len(delta) != stack.count for delta in deltas) or (deltas[0].shape[1], deltas[-1].shape[2]) != shape[1:]:
         return NotImplemented
     copies = [real(delta).detach().clone() for delta in deltas]  # An optimizer may change them before their use.
+    one, is_transposed = weight._layout.narrow(0, 0, 1), not weight.is_contiguous()
 
     def adapt(row: int, data: torch.Tensor) -> torch.Tensor:
-        expert = Layout.row_major(dtype, (1, *shape[1:])).view(earlier(row, data) if earlier else data)
-        return func(expert, *(copy[row : row + 1] for copy in copies), **kwargs).view(torch.uint8).flatten()
+        expert = one.view(earlier(row, data) if earlier else data)
+        adapted = func(expert, *(copy[row : row + 1] for copy in copies), **kwargs)
+        return (adapted.mT if is_transposed else adapted).contiguous().view(torch.uint8).flatten()
 
     source = _Adapted(stack.source, stack.count, adapt)
     result: Lazy = from_source(source, weight._layout, stack.storage.device, stack.storage.spill)

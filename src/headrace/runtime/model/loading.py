@@ -1,12 +1,10 @@
 """Matches a checkpoint to a module by the rules of `load_state_dict`, without changing the module."""
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +14,8 @@ from headrace import torch_private
 from headrace.errors import CheckpointError, OptionError
 from headrace.formats.messages import some
 from headrace.formats.opened import Checkpoint
-from headrace.quantization.scales import Blocks, fold_scales, refuse_other_formats, stated_blocks
+from headrace.quantization.scales import fold_scales, refuse_other_formats
+from headrace.quantization.schemes.config import READ, Stated, stated_beside
 from headrace.runtime.model.binding import placeholder_of
 from headrace.runtime.model.distributed import left_to_fsdp
 from headrace.runtime.model.inventory import SMALLEST_WEIGHT
@@ -58,15 +57,15 @@ def match(
         raise OptionError(
             f"checkpoint= takes a path or a mapping of names to tensors, not {type(checkpoint).__name__}."
         )
-    where, blocks = "The checkpoint", stated_blocks(None)
+    where, stated = "The checkpoint", Stated()
     if isinstance(checkpoint, Checkpoint):
-        where, blocks = checkpoint.path, _blocks_beside(checkpoint.path)
+        where, stated = checkpoint.path, stated_beside(checkpoint.path)
         if prefix and checkpoint.is_pickled and not any(key.startswith(_dotted(prefix)) for key in checkpoint):
             whole = Checkpoint(where, whole=True)
             checkpoint = whole if any(key.startswith(_dotted(prefix)) for key in whole) else checkpoint
     if prefix and any(key.startswith(_dotted(prefix)) for key in checkpoint):
         prefix = _dotted(prefix)
-    state = fold_scales(_under(prefix, checkpoint, where), module.state_dict, where, blocks)
+    state = fold_scales(_under(prefix, checkpoint, where), module.state_dict, where, stated)
     saved = {f"{path}.".lstrip("."): each for path, each in (getattr(checkpoint, "_metadata", None) or {}).items()}
     versions = {path.removeprefix(prefix): each for path, each in saved.items() if path.startswith(prefix)}
     return match_state(module, translate(module, state, where), strict, where, versions, is_part)
@@ -102,16 +101,6 @@ def match_state(
 
 def _dotted(prefix: str) -> str:
     return prefix.removesuffix(".") + "."
-
-
-def _blocks_beside(path: str) -> Blocks:
-    """What the config in a checkpoint's folder says of its scales, if there is one that says anything."""
-    place = Path(path).expanduser()
-    try:
-        config = json.loads(((place if place.is_dir() else place.parent) / "config.json").read_bytes())
-        return stated_blocks(config.get("quantization_config"))
-    except (OSError, ValueError, AttributeError, TypeError):
-        return ()
 
 
 def _under(prefix: str, checkpoint: Mapping[str, Any], where: str) -> State:
@@ -178,7 +167,7 @@ def _refuse_packed(where: str, key: str, old: torch.Tensor, new: torch.Tensor) -
     if new.dtype != old.dtype and new.dtype.itemsize == 1 and old.is_floating_point():
         raise CheckpointError(
             f"{where}: {key!r} is stored as {new.dtype}, in a quantization that is not read into this model. "
-            "Use a 16-bit, fp8 or GGUF checkpoint."
+            f"Use a {READ} checkpoint."
         )
 
 

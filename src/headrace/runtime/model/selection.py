@@ -32,7 +32,7 @@ class Selection:
         self.dtypes = _by_module(roots, "dtype", options.dtype)
         self.storage = _by_module(roots, "storage_dtype", options.storage_dtype)
         for root in roots.values() if options.storage_dtype else ():
-            self.storage.update(dict.fromkeys(spared_modules(root)))
+            self.storage.update(dict.fromkeys(spared_modules(root, options.fused)))
 
     def _swap(self, root: nn.Module, options: Options) -> None:
         repeated = [module for module in root.modules() if module in self.whole] or list(_repeated(root))
