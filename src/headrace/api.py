@@ -16,7 +16,7 @@ from headrace.formats.opened import Checkpoint
 from headrace.insight import page, perfetto
 from headrace.insight.forecast import Forecast, forecast, parse_speeds
 from headrace.integrations import foreign, outline, pretrained, ranks, self_managed, targets
-from headrace.integrations.transformers import experts
+from headrace.integrations.transformers import packed_experts
 from headrace.runtime.attach import attach, engine_of
 from headrace.runtime.handle import Handle
 from headrace.runtime.model import loading
@@ -64,7 +64,7 @@ def _speed_up_packed(roots: Mapping[str, nn.Module]) -> None:
             from headrace.integrations.transformers import attention
 
             attention.group_queries(root)
-            experts.use_packed_experts(root)
+            packed_experts.install(root)
 
 
 def plan(source: str | os.PathLike[str], *, disk_speed: Any = None, bus_speed: Any = None, **kwargs: Any) -> Forecast:

@@ -1,5 +1,6 @@
 """Every private torch API that headrace uses. tests/test_torch_private.py fails when torch changes one."""
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -100,6 +101,8 @@ def is_shared_memory(storage: torch.UntypedStorage) -> bool:
 
 def reduce_to_device(tensor: torch.Tensor, device: torch.device) -> tuple[Any, ...]:
     """Pickle a CPU tensor so that it loads on `device`, or where `map_location` says."""
+    if any(frame.f_code is torch.serialization._legacy_save.__code__ for frame, _ in traceback.walk_stack(None)):
+        return tensor.__reduce_ex__(2)  # type: ignore[no-any-return]  # That format has no bytes yet when it is moved.
     rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
     return rebuild, (tensor.detach(), tensor.dtype, str(device), tensor.requires_grad)
 

@@ -17,6 +17,7 @@ from integrations.test_transformers import (  # noqa: F401
 )
 from runtime.test_experts import *
 from runtime.test_failures import *
+from runtime.test_fused import *
 from runtime.test_ordinary import *
 from runtime.test_random_use import *
 from runtime.test_streaming import *

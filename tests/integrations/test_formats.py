@@ -157,7 +157,7 @@ def test_bin_folders_and_storage_dtype(device, tmp_path):
     headrace.offload(plain, storage_dtype="fp8", **budgets(device, "min"))
     same(logits(narrow, device), logits(plain, device))
     assert narrow.lm_head.weight is narrow.model.embed_tokens.weight
-    assert is_packed(narrow.lm_head.weight) and held(narrow) < 0.35 * held(model)
+    assert is_packed(narrow.lm_head.weight) and held(narrow) < 0.27 * held(model)
 
 
 WAN_NAMES = {

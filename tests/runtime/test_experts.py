@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import transformers
-from helpers import LAYER, WIDTH, Layer, Net, budgets, same, size_of
+from helpers import LAYER, WIDTH, Layer, Net, budgets, same, save, size_of
 from torch import nn
 
 import headrace
@@ -207,3 +207,66 @@ def test_models_that_call_every_expert_or_store_them_flat(tmp_path, name):
         with mode():
             same(model(torch.tensor([[3]])).logits, plain(torch.tensor([[3]])).logits)
         assert headrace.handle(model).stats().bytes_read - read < size_of(plain) / 4
+
+
+def _reads_of_a_token(model, plain, device):
+    with torch.no_grad():
+        for ids in (torch.arange(5), torch.tensor([3]), torch.tensor([9])):
+            read = headrace.handle(model).stats().bytes_read
+            same(model(ids[None].to(device)).logits, plain(ids[None].to(device)).logits)
+    return headrace.handle(model).stats().bytes_read - read
+
+
+SMALL = {"hidden_size": 128, "vocab_size": 128, "num_hidden_layers": 2, "head_dim": 64}
+SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+
+
+def test_llama_4_multiplies_every_expert_but_reads_only_the_picked(device, tmp_path):
+    cls = transformers.Llama4ForCausalLM
+    cls(cls.config_class(**SMALL, intermediate_size=128, num_local_experts=EXPERTS)).save_pretrained(tmp_path)
+    plain, model = (
+        cls.from_pretrained(tmp_path).to(device),
+        headrace.from_pretrained(tmp_path, **budgets(device, "min")),
+    )
+    assert _reads_of_a_token(model, plain, device) < 1.3 * headrace.handle(model).plan.disk_bytes_per_pass
+    assert headrace.handle(model).plan.disk_bytes_per_pass < size_of(plain) / 3
+
+
+def test_experts_that_are_stored_transposed_are_read_one_by_one(device, tmp_path):
+    plain = KINDS["grouped"]()
+    save({key: value.mT if value.dim() == 3 else value for key, value in plain.state_dict().items()}, tmp_path / "file")
+    state = headrace.open_checkpoint(tmp_path / "file")
+    with headrace.empty_weights():
+        model = KINDS["grouped"]()
+    state = {key: value.mT.contiguous() if value.dim() == 3 else value for key, value in state.items()}
+    handle, x = headrace.offload(model, checkpoint=state, **budgets(device, "min")), torch.randn(3, WIDTH).to(device)
+    with torch.no_grad():
+        same(model(x), plain.to(device)(x))
+    assert handle.stats().bytes_read <= 16 * LAYER
+
+
+@pytest.mark.parametrize("adapters", [1, 2])
+def test_a_lora_on_the_experts_reads_only_the_picked_also_in_training(device, tmp_path, adapters):
+    peft, cls = pytest.importorskip("peft"), transformers.Qwen3MoeForCausalLM
+    config = cls.config_class(**SMALL, moe_intermediate_size=128, num_experts=2 * EXPERTS, num_experts_per_tok=2)
+    cls(config).save_pretrained(tmp_path)
+    options = {"experts_implementation": "grouped_mm"}
+    models = [headrace.from_pretrained(tmp_path, **budgets(device, "3MB"), **options)]
+    models.append(cls.from_pretrained(tmp_path, **options).to(device))
+    size, handle, gradients = size_of(models[1]), headrace.handle(models[0]), []
+    for model in models:
+        torch.manual_seed(1)
+        lora = peft.LoraConfig(
+            r=1, target_modules=[], target_parameters=["gate_up_proj", "down_proj"], init_lora_weights=False
+        )
+        for name in "ab"[:adapters]:
+            model.add_adapter(lora, name)
+        model.set_adapter(list("ab"[:adapters]))
+    assert _reads_of_a_token(*models, device) < size / 5
+    read = handle.stats().bytes_read
+    for model in models:
+        model(torch.tensor([[7]], device=device)).logits.square().mean().backward()
+        gradients.append([weight.grad for weight in model.parameters() if weight.requires_grad])
+    same(*gradients)
+    assert handle.stats().bytes_read - read < size / 3
+    assert max(handle.stats().peak_ram_bytes, handle.stats().peak_vram_bytes) <= 3_000_000

@@ -199,6 +199,7 @@ def _handler(func: Any) -> Callable[..., Any]:
         "cat": _concatenate,
         "stack": _concatenate,
         "equal": _equal,
+        "_has_compatible_shallow_copy_type": lambda *_: True,
         "is_pinned": lambda *_, **__: False,
     }
     return handlers.get(name, _compute)
