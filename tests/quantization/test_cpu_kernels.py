@@ -115,7 +115,7 @@ def test_formats_of_several_planes_agree_with_the_operators(name):
     matrix, packed, weight = planar_matrix(name)
     check_rows(matrix, packed, weight)
     check_products(matrix, packed, weight, torch.bfloat16, [1, 20] if EVERYTHING else [1])
-    check_products(matrix.T, packed, weight.T, torch.float32, [20])
+    check_products(matrix.T, packed, weight.T, torch.float32, [2, 19, 30])
 
 
 def assert_same_non_finite(found, x, weight):

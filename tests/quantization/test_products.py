@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.quantization import products
+from headrace.quantization import fp8, kernels, products
 from headrace.quantization.ggml import FORMATS
 from headrace.quantization.kernels import operators
 from headrace.quantization.packed import packed_form
@@ -89,7 +89,10 @@ VIEWS = {
 
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("names", [["Q4_K"], ["Q4_K", "Q8_0"]], ids="+".join)
-def test_views_multiply_and_give_their_rows(view, names):
+@pytest.mark.parametrize("compiled", [True, False], ids=["compiled", "operators"])
+def test_views_multiply_and_give_their_rows(view, names, compiled, monkeypatch):
+    if not compiled:
+        monkeypatch.setattr(kernels, "compiled_for", lambda device: None)
     copy, look = VIEWS[view]
     source, whole = rearranged(copy, *(blocks(name, 64, 256) for name in names))
     weight = look(whole)
@@ -103,6 +106,19 @@ def test_views_multiply_and_give_their_rows(view, names):
         assert_near(products.linear(x, matrix, packed, bias), x, weight, bias)
     indexes = torch.randint(len(weight), (50,))
     assert torch.equal(products.rows(matrix, packed, indexes), weight[indexes])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_what_no_kernel_takes_is_multiplied_by_tiles(dtype, monkeypatch):
+    monkeypatch.setattr(products, "CPU_TILE", 900)
+    torch.manual_seed(0)
+    codes, scales = torch.randn(70, 45).to(fp8.E4M3), torch.rand(5, 3)
+    weight = codes.float() * scales.repeat_interleave(16, 0).repeat_interleave(16, 1)[:70, :45]
+    source = fp8.scaled(stored(codes), fp8.E4M3, 45, (stored(scales), torch.float32), (16, 16))
+    matrix, packed = matrix_of(source, Layout.of(weight))
+    for view, values in ((matrix, weight), (matrix.T, weight.T)):
+        for x in (torch.randn(values.shape[1], 9, 7).permute(2, 1, 0), torch.randn(0, values.shape[1])):
+            assert_near(products.linear(x.to(dtype), view, packed), x.to(dtype), values)
 
 
 def test_experts_give_equal_matrices():

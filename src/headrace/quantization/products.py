@@ -86,12 +86,15 @@ def _tiles(matrix: Matrix, packed: Tensor, dtype: torch.dtype) -> Iterator[tuple
 
 
 def _by_tiles(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None) -> Tensor:
+    """On the CPU in fp32 at least, since most have no instructions for narrower floats."""
     out = x.new_empty(len(x), matrix.rows)
-    for places, tile in _tiles(matrix, packed, x.dtype):
-        step = max(_tile_size(x.device) // len(tile), 1)
+    dtype = torch.promote_types(x.dtype, torch.float32) if x.is_cpu else x.dtype
+    for places, tile in _tiles(matrix, packed, dtype):
+        step = max(_tile_size(x.device) // (len(tile) if dtype == x.dtype else sum(tile.shape)), 1)
+        some_bias = None if bias is None else bias[places].to(dtype)
         for low in range(0, len(x), step):
-            some_bias = None if bias is None else bias[places].to(x.dtype)
-            out[low : low + step, places] = torch.nn.functional.linear(x[low : low + step], tile, some_bias)
+            product = torch.nn.functional.linear(x[low : low + step].to(dtype), tile, some_bias)
+            out[low : low + step, places] = product.to(x.dtype)
     return out
 
 

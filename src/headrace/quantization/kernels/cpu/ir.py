@@ -175,7 +175,7 @@ class Code:
         return name
 
     def stack(self, nbytes: int) -> Value:
-        """Keep a function's total under a page, or Windows wants a call that checks the stack."""
+        """Keep a function's total under a page, since Windows grows a stack one page at a time."""
         return self.address_of(self.allocate(f"[{nbytes} x i8]"))
 
     def join(self, parts: Sequence[Value]) -> Value:
@@ -199,7 +199,7 @@ class Code:
     def function(self, name: str, count: int, result: Callable[[], Value] | None = None) -> Iterator[list[Value]]:
         """With `count` arguments of i64. It calls nothing in the C library."""
         args = [Value(self, "i64", 1, f"%a{number}") for number in range(count)]
-        attributes = 'nounwind "no-builtins" "min-legal-vector-width"="512"'
+        attributes = 'nounwind "no-builtins" "no-stack-arg-probe" "min-legal-vector-width"="512"'
         self.lines.append(f"define {'i64' if result else 'void'} @{name}({', '.join(map(str, args))}) {attributes} {{")
         self._entry = len(self.lines)
         yield args

@@ -135,6 +135,8 @@ def write_tiled(code: Code, target: Target, dtype: torch.dtype, transposed: bool
     _write_finish(code, dtype)
     for vectors in (1, 2):
         _write_block(code, width, vectors, transposed)
+    if transposed:
+        _write_few(code, width)
 
     def sizes(plan: Record) -> tuple[Value, Value]:
         return (plan.columns, plan.rows) if transposed else (plan.rows, plan.columns)
@@ -168,7 +170,9 @@ def write_tiled(code: Code, target: Target, dtype: torch.dtype, transposed: bool
                 x = job.scratch + group.prepared + (first * inputs + begin * panel) * 4
                 narrow = (tokens - first).compare("sle", width)
                 block = narrow.select(code.address_of("@block1"), code.address_of("@block2"))
-                block.call(tile, x, sums + first * padded * 4, high - low, end - begin)
+                if transposed:
+                    block = (tokens - first).compare("sle", 3).select(code.address_of("@few"), block)
+                block.call(tile, x, sums + first * padded * 4, high - low, end - begin, tokens - first)
         with code.loop(0, tokens) as token:
             found = sums + ((token - token % panel) * padded + token % panel) * 4
             code.address_of("@finish").call(job.address, group.start + token, low, high, found, 4 * panel)
@@ -181,7 +185,7 @@ def _write_block(code: Code, width: int, vectors: int, transposed: bool) -> None
     """Adds a tile times a panel, or times its first half, to the sums."""
     across, along = (4, TILE_PITCH) if transposed else (TILE_PITCH, 4)
     rows, line = SUMS // vectors, 8 * width
-    with code.function(f"block{vectors}", 5) as (tile, x, out, outputs, depth), code.loop(0, outputs, rows) as low:
+    with code.function(f"block{vectors}", 6) as (tile, x, out, outputs, depth, _), code.loop(0, outputs, rows) as low:
         sums = [[Variable(code.constant("float", 0, width)) for _ in range(vectors)] for _ in range(rows)]
         middle = depth - depth % 4
         for unrolled, begin, end in ((4, depth.like(0), middle), (1, middle, depth)):
@@ -196,6 +200,22 @@ def _write_block(code: Code, width: int, vectors: int, transposed: bool) -> None
             for number, total in enumerate(totals):
                 address = out + (low + row) * line + 4 * width * number
                 address.store(address.load("float", width) + total.get())
+
+
+def _write_few(code: Code, width: int) -> None:
+    """The same sums for a transposed tile and very few tokens, with an output in each lane."""
+    lanes, line = 8 * width, 4 * 2 * width
+    with code.function("few", 6) as (tile, x, out, outputs, depth, tokens):
+        buffer = code.stack(4 * lanes)
+        with code.loop(0, outputs, lanes) as low, code.loop(0, tokens) as token:
+            total = Variable(code.constant("float", 0, lanes))
+            with code.loop(0, depth) as at:
+                weights = (tile + at * TILE_PITCH + 4 * low).load("float", lanes)
+                total.set(weights.fma((x + at * line + 4 * token).load("float"), total.get()))
+            buffer.store(total.get())
+            with code.loop(low, (low + lanes).minimum(outputs)) as output:
+                address = out + output * line + 4 * token
+                address.store(address.load("float") + (buffer + 4 * (output - low)).load("float"))
 
 
 def write_rows(code: Code, target: Target, dtype: torch.dtype) -> None:
