@@ -71,12 +71,12 @@ def test_gguf_language_models_equal_those_of_transformers(device, tmp_path, kind
     path = as_llama_cpp_writes(tmp_path / "model.gguf", original := language_model(kind))
     more = {name: getattr(original.config, name) for name in NOT_READ if hasattr(type(original.config), name)}
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, **more)
-    model = headrace.from_pretrained(path, pad_token_id=0, **budgets(device, "min"))
+    model = headrace.from_pretrained(path, pad_token_id=0, dtype="float32", fused=False, **budgets(device, "min"))
     same(logits(model, device), logits(plain.to(device), device))
     assert type(model) is type(plain) and held(model) < path.stat().st_size * 1.05
     with headrace.empty_weights():
         empty = type(plain)(plain.config).eval()
-    headrace.offload(empty, checkpoint=path, **budgets(device, "min"))
+    headrace.offload(empty, checkpoint=path, fused=False, **budgets(device, "min"))
     same(logits(empty, device), logits(plain, device))
 
 
@@ -121,7 +121,7 @@ def test_fp8_folders(device, tmp_path, kind):
     stored, values = scaled_state(state, "weight_scale_inv", block=(128, 128))
     save(stored, tmp_path / "fp8" / "model.safetensors")
     plain = type(model).from_pretrained(None, config=model.config, state_dict=values, dtype=torch.bfloat16)
-    loaded = headrace.from_pretrained(tmp_path / "fp8", **budgets(device, "min"))
+    loaded = headrace.from_pretrained(tmp_path / "fp8", fused=False, **budgets(device, "min"))
     same(logits(loaded, device), logits(plain.to(device), device))
     assert (
         loaded.dtype == torch.bfloat16 and held(loaded) < 1.05 * (tmp_path / "fp8" / "model.safetensors").stat().st_size
@@ -268,7 +268,8 @@ def test_experts_are_read_on_demand_from_packed_weights(device, tmp_path, kind):
         save(scaled_state(dict(headrace.open_checkpoint(source)))[0], source / "model.safetensors")
     else:
         options = {"storage_dtype": "fp8"}
-    loaded = headrace.from_pretrained(source, **options, **budgets(device, "min"))
+    options["dtype"] = torch.float32
+    loaded = headrace.from_pretrained(source, fused=False, **options, **budgets(device, "min"))
     model.load_state_dict(headrace.from_pretrained(source, **options, device="cpu").state_dict())
     ids, handle = IDS[:, :1].to(device), headrace.handle(loaded)
     before = handle.stats().bytes_read
@@ -283,7 +284,7 @@ def test_experts_are_read_on_demand_from_packed_weights(device, tmp_path, kind):
 
 def test_a_packed_model_is_saved_wide(tmp_path):
     path = as_llama_cpp_writes(tmp_path / "model.gguf", language_model("llama"))
-    model = headrace.from_pretrained(path, device="cpu", ram="min", dtype="bfloat16")
+    model = headrace.from_pretrained(path, device="cpu", ram="min", dtype="bfloat16", fused=False)
     model.save_pretrained(tmp_path / "saved")
     same(logits(type(model).from_pretrained(tmp_path / "saved"), "cpu"), logits(model, "cpu"))
 

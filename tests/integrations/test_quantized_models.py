@@ -1,13 +1,13 @@
 """Whole models whose safetensors files are quantized, through `from_pretrained` and `offload(checkpoint=)`."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from helpers import budgets, same, save
 from quantization.by_hand import E4M3, E8M0, SCHEMES, exponents, marker, quantized
-from quantization.test_schemes import EXACT
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -40,15 +40,20 @@ def rewrite(folder, stored, values, quantization):
     return plain
 
 
-def check(model, plain, device, stored, on_demand=True):
+def check(load, plain, device, stored):
+    for fused in (False, True):
+        check_one(load(fused=fused, **budgets(device, "min")), plain, device, stored, fused)
+
+
+def check_one(model, plain, device, stored, fused):
     """The values are the plain model's, and one token reads only some of the experts, packed."""
     handle, plain = headrace.handle(model), plain.to(device)
     experts = sum(value.nbytes for key, value in stored.items() if ".experts." in key)
     before = handle.stats().bytes_read
     with torch.no_grad():
         model(IDS[:, :1].to(device))
-        assert 0 < handle.stats().bytes_read - before < experts / 2 or not on_demand
-        same(model(IDS.to(device)).logits, plain(IDS.to(device)).logits)
+        assert 0 < handle.stats().bytes_read - before < experts / 2
+        (torch.testing.assert_close if fused else same)(model(IDS.to(device)).logits, plain(IDS.to(device)).logits)
     same(dict(model.state_dict()), dict(plain.state_dict()))
     assert is_packed(model.model.layers[0].mlp.experts.gate_up_proj) and handle.stats().bytes_spilled == 0
 
@@ -63,13 +68,14 @@ def test_gpt_oss(device, tmp_path, through):
         scales = stored[f"{key}_scales"] = exponents(experts * rows, columns)[0].view(experts, rows, -1)
         values[key] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     plain = rewrite(tmp_path, stored, values, {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
-    if through == "offload":
+
+    def offloaded(**options):
         with headrace.empty_weights():
             model = type(plain)(plain.config).eval()
-        headrace.offload(model, checkpoint=tmp_path, **budgets(device, "min"), **EXACT)
-    else:
-        model = headrace.from_pretrained(tmp_path, **budgets(device, "min"), **EXACT)
-    check(model, plain, device, stored, on_demand=False)
+        headrace.offload(model, checkpoint=tmp_path, **options)
+        return model
+
+    check(offloaded if through == "offload" else partial(headrace.from_pretrained, tmp_path), plain, device, stored)
 
 
 @pytest.mark.skipif(not hasattr(Fp8Dequantize, "_unpack_fp4"), reason="this transformers has no DeepSeek V4 in fp4")
@@ -86,15 +92,15 @@ def test_deepseek_v4_has_fp4_experts_beside_fp8(device, tmp_path):
     assert {value.dtype for value in stored.values()} >= {torch.int8, E4M3}
     quantization = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
     plain = rewrite(tmp_path, stored, values, quantization)
-    check(headrace.from_pretrained(tmp_path, **budgets(device, "min"), **EXACT), plain, device, stored)
+    check(partial(headrace.from_pretrained, tmp_path), plain, device, stored)
 
 
-@pytest.mark.parametrize("scheme", ["awq", "modelopt-nvfp4", "gptq"])
+@pytest.mark.parametrize("scheme", ["awq", "modelopt-nvfp4", "gptq-act-order"])
 def test_experts_that_are_stored_one_by_one(device, tmp_path, scheme):
     state = saved_model(tmp_path, "qwen3_moe", num_experts=32, moe_intermediate_size=128)
     stored, values = quantized(state, scheme, lambda key: "_proj" in key)
     plain = rewrite(tmp_path, stored, values, SCHEMES[scheme][1])
-    check(headrace.from_pretrained(tmp_path, **budgets(device, "min"), **EXACT), plain, device, stored)
+    check(partial(headrace.from_pretrained, tmp_path), plain, device, stored)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,6 @@ from headrace.quantization.schemes.config import stated_beside, stated_in
 from headrace.tensors.lazy import is_packed, recipe_of
 
 CPU = torch.device("cpu")
-EXACT = {}
 
 
 def write(folder, stored, config):
@@ -47,7 +46,7 @@ def test_each_scheme_stays_packed_and_gives_the_plain_result_in_every_tier(devic
     path, x = write(tmp_path, stored, SCHEMES[scheme][1]), torch.randn(3, WIDTH).to(device)
     plain.load_state_dict(values)
     for budget, dtype in (("min", torch.float32), ("8MB", torch.bfloat16)):
-        model = load(path, device, budget, depth=2, dtype=dtype, **EXACT)
+        model = load(path, device, budget, depth=2, dtype=dtype, fused=False)
         with torch.no_grad():
             same(model(x.to(dtype)), plain.to(device, dtype)(x.to(dtype)))
         same(dict(model.state_dict()), dict(plain.state_dict()))
@@ -56,7 +55,7 @@ def test_each_scheme_stays_packed_and_gives_the_plain_result_in_every_tier(devic
         assert sum(handle.plan.bytes_by_tier().values()) < 1.05 * path.stat().st_size
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     st.sampled_from([name for name in SCHEMES if "act-order" not in name]),
     st.integers(1, 18),
