@@ -108,6 +108,9 @@ def test_experts_count_by_the_configs_share_and_are_reported_by_table(tmp_path):
     with torch.no_grad(), handle.trace() as trace:
         marks = [(model(torch.tensor([[token]])), handle.stats())[1] for token in range(7)]
     assert (marks[6].bytes_read - marks[1].bytes_read) / 5 == pytest.approx(plan.disk_bytes_per_pass, rel=0.05)
+    assert plan.bytes_used_per_pass == pytest.approx(plan.disk_bytes_per_pass, rel=0.2)
+    assert 0 < plan.tokens_per_second < 1 / plan.transfer_seconds_per_pass
+    assert f"{plan.tokens_per_second:.1f} tokens/s" in str(plan) and "equally likely" in str(plan)
     stats, table = marks[-1], "model.layers.0.mlp.experts.down_proj"
     assert sum(stats.bytes_by_module[table].values()) == model.get_parameter(table).nbytes
     assert stats.blocks[table].bytes_read and not any(name.startswith(f"{table}.") for name in stats.blocks)

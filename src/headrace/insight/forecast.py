@@ -18,6 +18,8 @@ from headrace.runtime.preview import AbsentGpu, Preview
 
 USUAL_BUS_SPEED = 25e9
 """What PCIe 4.0 with 16 lanes delivers."""
+USUAL_VRAM_SPEED = 400e9
+"""That of a middling gaming GPU."""
 MORE_MEMORY = (1.5, 2)
 FP8 = "storage_dtype=fp8"
 
@@ -57,6 +59,15 @@ class Forecast(Plan):
     """Each in its own turn."""
     what_if: Mapping[str, Cost]
     links: Mapping[str, Speed]
+    memory_speed: Speed | None
+    """Of the device's own memory. Only for a mixture of experts."""
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """Of a mixture of experts, if all are equally likely. A layer's reads and its products come in turn."""
+        if self.memory_speed is None:
+            return None
+        return 1 / (self.transfer_seconds_per_pass + self.bytes_used_per_pass / self.memory_speed.bytes_a_second)
 
     @property
     def transfer_seconds_per_pass(self) -> float:
@@ -73,6 +84,7 @@ class Forecast(Plan):
             "budgets": dict(self.budgets),
             "bytes_in_use": {tier: self.bytes_in_use(tier) for tier in self.budgets},
             **asdict(self.components[self.main]),
+            "tokens_per_second": self.tokens_per_second,
             "main_component": self.main,
             "links": {link: asdict(speed) for link, speed in self.links.items()},
             "components": {name: asdict(cost) for name, cost in self.components.items()},
@@ -83,7 +95,7 @@ class Forecast(Plan):
         budgets = (f"{format_size(size)} of {tier.upper()}" for tier, size in self.budgets.items())
         parts = [f"On {self.device}, in {' and '.join(budgets)}:", self._table("", self.components)]
         who = f"A pass of {self.main}" if self.main else "A pass"
-        has_experts = any(block.need is Need.ROUTED for block in self.blocks)
+        has_experts = self.memory_speed is not None
         if self.limit == "compute":
             verdict = f"{who} moves no weights, so only computation limits it."
         else:
@@ -96,8 +108,13 @@ class Forecast(Plan):
                 verdict += f"\nBuffers for streaming take {format_size(buffers)} of the {tier.upper()}."
         if len(self.components) > 1:
             verdict += "\nComponents take turns, and each row shows one in its own turn."
-        if has_experts and self.limit != "compute":
-            verdict += "\nExperts count as for one token, all equally likely. Real routing reads less, a prompt more."
+        if self.memory_speed is not None:
+            memory = f"{format_speed(self.memory_speed.bytes_a_second)} ({self.memory_speed.origin})"
+            verdict += (
+                f"\nExpect up to {self.tokens_per_second:.1f} tokens/s: a token multiplies by "
+                f"{format_size(self.bytes_used_per_pass)} of weights, in memory that delivers {memory}."
+                "\nThis takes all experts to be equally likely. Real routing reads less, and a prompt more."
+            )
         parts += [verdict, self._table("with", self.what_if)] if self.what_if else [verdict]
         if FP8 in self.what_if and self.what_if[FP8].disk_bytes_per_pass:
             parts[-1] += "\nstorage_dtype narrows weights after they are read. A checkpoint in fp8 would read less."
@@ -154,6 +171,7 @@ def forecast(
         components={name: Cost.of(each, name, links) for name, each in plans.items()},
         what_if={name: Cost.of(each, main, links) for name, each in others.items()},
         links=links,
+        memory_speed=_memory_speed(preview) if any(block.need is Need.ROUTED for block in plan.blocks) else None,
     )
 
 
@@ -170,6 +188,12 @@ def _more_memory(preview: Preview, main: str, plan: Plan) -> Iterator[tuple[str,
 
 def _moved(plan: Plan) -> dict[str, int]:
     return {"disk": plan.disk_bytes_per_pass, "bus": plan.bus_bytes_per_pass}
+
+
+def _memory_speed(preview: Preview) -> Speed:
+    if isinstance(preview.backend, AbsentGpu):
+        return Speed(USUAL_VRAM_SPEED, "assumed")
+    return Speed(speeds.memory_speed(preview.backend), "measured")
 
 
 def _find_speed(link: str, preview: Preview, future_home: Path | None) -> Speed:

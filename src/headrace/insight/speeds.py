@@ -1,4 +1,4 @@
-"""Measures the disk and the bus, through the engine's own reader and backend."""
+"""Measures the disk, the bus and memory, through the engine's own reader and backend."""
 
 import math
 import os
@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+import torch
 
 from headrace.backends import Backend, host
 from headrace.tensors.file import File, Range
@@ -71,5 +73,16 @@ def bus_speed(backend: Backend) -> float:
         backend.wait_for(done := backend.copy([(target, source)], after))
         if done:
             done.synchronize()
+        best = min(best, time.perf_counter() - began)
+    return size / best
+
+
+def memory_speed(backend: Backend) -> float:
+    """Bytes a second that the device reads from its own memory: the best of a few sums."""
+    size = max(min(STRETCH, backend.memory()[0] // 4) // PAGE * PAGE, PAGE)
+    values, best = backend.allocate(size).zero_().view(torch.float32), math.inf
+    for _ in range(4):
+        began = time.perf_counter()
+        values.sum().item()
         best = min(best, time.perf_counter() - began)
     return size / best

@@ -148,6 +148,11 @@ class Plan:
         held = self._needed(Tier.VRAM2) + self._needed(Tier.RAM)
         return self.disk_bytes_per_pass + round(sum(share * weight.nbytes for share, weight in held))
 
+    @property
+    def bytes_used_per_pass(self) -> int:
+        """From whichever tier."""
+        return round(sum(share * weight.nbytes for tier in self.all_tiers for share, weight in self._needed(tier)))
+
     def _needed(self, tier: Tier) -> list[tuple[float, WeightSize]]:
         return [
             (min(block.uses, 1) if block.need is Need.ROUTED else bool(block.uses), weight)

@@ -12,7 +12,8 @@ from headrace.runtime.options import Options
 from headrace.tensors.layout import CPU
 from headrace.transfer.ledger import Gauge, Ledger
 
-MOST_RAM_HEADROOM = 4 << 30
+MOST_RAM_HEADROOM, AMPLE_RAM_HEADROOM = 4 << 30, 1 << 30
+"""It is a tenth of RAM. But where other programs have most of that, the second figure or a sixth of the rest does."""
 
 _all: "weakref.WeakSet[Budgets]" = weakref.WeakSet()
 
@@ -95,16 +96,18 @@ class Budgets:
         tiers = {each: each.tier_on(self.devices[tier]) for each in _all if each is not self and not each.resting}
         others = {each: its for each, its in tiers.items() if its and each.asked[its].word == "auto"}
         pool += sum(other.gauge(its).held for other, its in others.items())
-        held, pool = pool - free, pool - self._auto_headroom(tier, total)
+        held, pool = pool - free, pool - self._auto_headroom(tier, total, pool)
         if tier is Tier.RAM and (ranks := host.local_ranks()) > 1:
             pool = min(pool, (pool + host.held_by_other_ranks(held)) // ranks)
         pool -= self._reserve(tier, pool // 3 if tier is Tier.VRAM else pool // 10)
         return pool * max(self.weights, 1) // max(sum(each.weights for each in (self, *others)), 1)
 
-    def _auto_headroom(self, tier: Tier, total: int) -> int:
+    def _auto_headroom(self, tier: Tier, total: int, pool: int) -> int:
         if not self._headroom.word:
             return self._headroom.of(total)
-        return min(total // 10, MOST_RAM_HEADROOM) if tier is Tier.RAM else total // 25
+        if tier is not Tier.RAM:
+            return total // 25
+        return min(total // 10, MOST_RAM_HEADROOM, max(pool // 6, AMPLE_RAM_HEADROOM))
 
     def _reserve(self, tier: Tier, guess: int) -> int:
         if tier is not self.top:
