@@ -13,7 +13,7 @@ QUANTIZED_TESTS += $(wildcard tests/quantization/test_triton*.py)
 WRITERS = compressed-tensors comfy-kitchen autoawq==0.2.7.post3 'auto-gptq; python_version < "3.12"' nvidia-modelopt optimum-quanto
 WRITERS += loguru omegaconf antlr4-python3-runtime==4.9.3 'pulp<4' scipy nvidia-ml-py ninja
 
-.PHONY: demo test test-quantized test-writers test-gguf test-oldest test-newest lint
+.PHONY: demo test test-quantized test-random test-writers test-gguf test-oldest test-newest lint
 .PHONY: install-transformers install-dev install-oldest install-newest
 
 demo: install-transformers
@@ -27,6 +27,9 @@ test: install-dev
 test-quantized: install-dev
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/quantized torchao optimum-quanto bitsandbytes ninja triton
 	PYTHONPATH=.venv/quantized HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(QUANTIZED_TESTS)
+
+test-random: install-dev
+	HEADRACE_SEQUENCES=2000 OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 tests/runtime/test_random_use.py
 
 # Each quantization scheme against the program that writes it. peft fails to import beside some of these.
 test-writers: install-dev

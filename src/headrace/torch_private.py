@@ -92,7 +92,7 @@ def is_shared(tensor: torch.Tensor) -> bool:
     return bool(_C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
 
 
-def is_shared_memory(storage: torch.UntypedStorage) -> bool:
+def is_shared_memory(storage: Any) -> bool:
     """Whether it has been through `share_memory_`. The public `is_shared` is also true of any mapped file."""
     return (
         storage.device.type == "cpu" and storage.is_shared() and bool(storage.filename or storage._get_shared_fd() >= 0)

@@ -110,12 +110,12 @@ def _linear(func: Any, x: Any, weight: Any, bias: Any = None) -> Any:
     return _fused(x, weight, weight._layout, bias) if x.dtype == dtype else NotImplemented
 
 
-_SHORTCUTS: dict[Any, Callable[..., Any]] = {
-    functional.linear: _linear,
-    **dict.fromkeys([torch.addmm, torch.mm, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__], _product),
-    **dict.fromkeys([functional.conv1d, functional.conv2d, functional.conv3d], _on_values),
-    **dict.fromkeys([functional.conv_transpose1d, functional.conv_transpose2d], _on_values),
-}
+_SHORTCUTS: dict[Any, Callable[..., Any]] = {functional.linear: _linear}
+_SHORTCUTS |= dict.fromkeys(
+    [torch.addmm, torch.mm, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__], _product
+)
+_SHORTCUTS |= dict.fromkeys([functional.conv1d, functional.conv2d, functional.conv3d], _on_values)
+_SHORTCUTS |= dict.fromkeys([functional.conv_transpose1d, functional.conv_transpose2d], _on_values)
 
 
 # Products on packed bytes. Below autograd, so backward multiplies by the same bytes, and saves only the placeholder.
@@ -145,7 +145,8 @@ def _fused(x: torch.Tensor, weight: Lazy, layout: Layout, bias: Any = None) -> A
     operand = storage.views.get(layout) or storage.keep_view(layout, lambda: _packed_operand(weight, layout))
     if operand is None:
         return NotImplemented
-    return products.linear(x, *operand, bias if bias is None else real(bias))
+    matrix, packed = operand
+    return products.linear(x, matrix, packed, bias if bias is None else real(bias))
 
 
 def _mm(func: Any, left: Any, right: Any, bias: Any = None) -> Any:

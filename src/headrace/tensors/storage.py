@@ -58,7 +58,7 @@ class PackedForm(NamedTuple):
 
 
 class Owner(Protocol):
-    lock: AbstractContextManager[Any]
+    lock: Any
     fused: bool
     """Whether products are computed from packed bytes."""
 

@@ -197,7 +197,7 @@ class ExpertStack(Table):
 
     def _guess_following(self, tokens: torch.Tensor, count: int) -> list[tuple[str, list[Block]]]:
         """Hidden states change little from layer to layer, so the next router can be asked a layer early."""
-        following = self.following and self.following()
+        following = self.following() if self.following else None
         router = following.router if following and following.is_current else None
         if isinstance(router, Lazy):
             storage = router._storage

@@ -27,7 +27,7 @@ class _Tier:
     def __init__(self, below: torch.device | None, experts: Sequence[Block], fastest: "_Tier | None") -> None:
         """`below` is None for the device itself."""
         self._below, self._faster = below, fastest.members if fastest else {}
-        self.members = {
+        self.members: dict[Block, None] = {
             block: None
             for block in experts
             if all(weight.below == below if below else weight.on_device for weight in block.weights)

@@ -62,7 +62,9 @@ def bind(slot: Slot, lend: bool) -> Bound | None:
     storage, key = placeholder._storage, (slot, placeholder.requires_grad)
     if lend or storage.packed:
         bound = Bound.of(placeholder, storage.lend() if lend else storage.read())
-    elif (bound := storage.views.get(key)) is None:
+    elif key in storage.views:
+        bound = storage.views[key]
+    else:
         bound = storage.keep_view(key, lambda: Bound.of(placeholder, storage.read()))
     slot.entries[slot.name] = bound
     return bound

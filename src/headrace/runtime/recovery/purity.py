@@ -25,7 +25,14 @@ from headrace.tensors.lazy import Lazy
 
 STATELESS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.Embedding)
 _VALUES = (type(None), bool, int, float, str, slice, enum.Enum, torch.dtype, torch.device)
-_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType, nn.Module)
+_CODE: tuple[type, ...] = (
+    type,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodType,
+    types.ModuleType,
+    nn.Module,
+)
 _CODE += (functools.partial, property, staticmethod, classmethod)
 _STANDARD = frozenset(vars(nn.Module())) | {torch_private.CALL, "_headrace"}
 DEEPEST = 6
