@@ -7,8 +7,8 @@ blocks, repeat a call that ran out of memory, and bind ordinary tensors for code
 import threading
 import weakref
 from collections.abc import Callable
-from itertools import chain, starmap
-from operator import attrgetter, is_, methodcaller
+from itertools import chain, repeat, starmap
+from operator import is_
 from typing import Any, Protocol
 
 import torch
@@ -25,12 +25,6 @@ from headrace.tensors.lazy import Lazy
 from headrace.tensors.storage import State
 from headrace.tensors.subclass import inner_names
 from headrace.torch_private import CALL, never_compiled, transparent_to_compiler
-
-_call_of, _forward_of, _attributes_of = (
-    methodcaller("get", CALL),
-    methodcaller("get", "forward"),
-    attrgetter("__dict__"),
-)
 
 
 class Driver(Protocol):
@@ -62,6 +56,7 @@ class Gate:
         self._blocks: list[Block] = []
         self._slots: list[Slot] = []
         self._entries: list[dict[str, Any]] = []
+        self._empty: list[dict[str, Any]] = []
         self._attributes: list[dict[str, Any]] = []
         self._placeholders: list[Lazy] = []
         self._wrapped: list[tuple[torch.Tensor, str]] = []
@@ -97,6 +92,8 @@ class Gate:
         for parameters, buffers, children in map(torch_private.tables, modules):
             streams_buffers = any(isinstance(buffer, Lazy) for buffer in buffers.values())
             self._entries += (parameters, children, buffers) if streams_buffers else (parameters, children)
+        self._empty = [entries for entries in self._entries if not entries]
+        self._entries = [entries for entries in self._entries if entries]
         values = list(chain.from_iterable(map(dict.values, self._entries)))
         self._placeholders = [value for value in values if isinstance(value, Lazy)]  # `swap_tensors` swaps their dicts.
         self._wrapped = [(value, name) for value in values for name in inner_names(value)]  # A cast swaps these.
@@ -106,14 +103,14 @@ class Gate:
         return [
             *chain.from_iterable(map(dict.values, self._entries)),
             *starmap(getattr, self._wrapped),
-            *map(_attributes_of, self._placeholders),
-            *map(_call_of, self._attributes),
-            *map(_forward_of, self._attributes),
+            *map(vars, self._placeholders),
+            *map(dict.get, self._attributes, repeat(CALL)),
+            *map(dict.get, self._attributes, repeat("forward")),
         ]
 
     def has_changed(self) -> bool:
         now = self._look()
-        return len(now) != len(self._seen) or not all(map(is_, now, self._seen))
+        return any(self._empty) or len(now) != len(self._seen) or not all(map(is_, now, self._seen))
 
     @transparent_to_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -28,12 +28,22 @@ WITHOUT_SHORTCUTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 """These choose other kernels if a weight inside them has a `__torch_function__`."""
 
 
+_LINEAR, _is_grad_enabled = functional.linear, torch.is_grad_enabled
+_SETS_REQUIRES_GRAD = {torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
+
+
 class Placeholder(Lazy):
     """A lazy tensor in a module."""
 
     @classmethod
     @never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is _LINEAR and not kwargs and not _is_grad_enabled():  # Most calls of a model that fits end here.
+            x, weight, *bias = args
+            if type(weight) is cls and (kept := weight._storage.views.get(id(weight))) and kept[0] is weight._layout:
+                return func(x, kept[1], *bias)
+        elif func in _SETS_REQUIRES_GRAD:
+            args[0]._storage.views.clear()
         kwargs = kwargs or {}
         others = tuple(kind for kind in types if not issubclass(kind, Lazy)) if len(types) > 1 else ()
         if others and (result := others[0].__torch_function__(func, others, args, kwargs)) is not NotImplemented:
@@ -64,18 +74,18 @@ def give_shortcuts(roots: Iterable[nn.Module], weights: Iterable[Weight]) -> Non
 
 
 def _values(weight: Lazy) -> torch.Tensor:
-    storage, key = weight._storage, (weight._layout, weight.requires_grad)
-    if (view := storage.views.get(key)) is not None:
-        return view  # type: ignore[no-any-return]
-    if storage.packed or storage.table:
-        return _like_a_parameter(weight, key[1])
-    return storage.keep_view(key, lambda: _like_a_parameter(weight, key[1]))  # type: ignore[no-any-return]
+    storage = weight._storage
+    if (kept := storage.views.get(id(weight))) and kept[0] is weight._layout:
+        return kept[1]  # type: ignore[no-any-return]
+    if storage.packed or storage.table or not isinstance(weight, nn.Parameter):
+        return _like_a_parameter(weight)
+    return storage.keep_view(id(weight), lambda: (weight._layout, _like_a_parameter(weight)))[1]  # type: ignore[no-any-return]
 
 
-def _like_a_parameter(weight: Lazy, requires_grad: bool) -> torch.Tensor:
+def _like_a_parameter(weight: Lazy) -> torch.Tensor:
     """matmul chooses its kernel by `requires_grad`. Autocast keeps its casts of leaves, so only what stays is one."""
     with torch.inference_mode(False):
-        view, storage = real(weight), weight._storage
+        view, storage, requires_grad = real(weight), weight._storage, weight.requires_grad
         if requires_grad and storage.state is State.RESIDENT and not storage.packed:
             view = torch_private.make_leaf(torch.Tensor, view)
         view.requires_grad = requires_grad
