@@ -3,6 +3,7 @@
 `make test-quantized` runs them. Without a GPU a few formats stand for all, unless HEADRACE_ALL_FORMATS is set.
 """
 
+import itertools
 import logging
 import os
 import subprocess
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from test_products import assert_near, blocks, matrix_of, rearranged, same_bits
-from triton_formats import FORMATS, random_matrix
+from triton_formats import FORMATS, TARGETS, random_matrix
 
 from headrace.quantization import products
 from headrace.quantization.kernels import operators, triton
@@ -95,10 +96,10 @@ def shifted(packed, skew):
 
 @pytest.mark.parametrize("name", CHOSEN)
 def test_any_bytes_dequantize_to_the_bits_of_the_operators(name):
-    matrix, packed = random_matrix(name, 9, 768 if REAL else 256, finite=False)
+    matrix, packed = random_matrix(name, 10, 768 if REAL else 256, finite=False)
     for dtype in DTYPES if name == "Q4_K" or (REAL and name in SOME) else [torch.float32]:
         assert same_bits(dequantized(matrix, packed, dtype), exact(matrix, packed, dtype))
-    indexes = torch.tensor([8, 0, 3, 3, 5], device=DEVICE)
+    indexes = torch.tensor([9, 0, 3, 3, 5], device=DEVICE)
     assert same_bits(dequantized(matrix, packed, torch.float32, indexes), exact(matrix, packed)[indexes.cpu()])
 
 
@@ -153,8 +154,8 @@ def test_segments_in_another_order_take_any_strides_and_shapes(transposed):
 
 
 def test_a_group_gets_what_it_would_get_alone():
-    experts = [random_matrix("Q4_0", 9, 64, seed=seed) for seed in range(35 if REAL else 3)]
-    matrix, x = experts[0][0], torch.randn(4 * len(experts), 64, device=DEVICE).bfloat16()
+    experts = [random_matrix("int16", 9, 8, seed=seed) for seed in range(35 if REAL else 3)]
+    matrix, x = experts[0][0], torch.randn(4 * len(experts), 8, device=DEVICE).bfloat16()
     for counts in ([1], [2, 0, 4]):
         groups = [
             (shifted(packed, 2 * (number % 2)), 4 * number, 4 * number + counts[number % len(counts)])
@@ -169,8 +170,8 @@ def test_a_group_gets_what_it_would_get_alone():
 
 
 def test_what_a_kernel_must_not_touch_is_declined():
-    matrix, packed = random_matrix("Q4_0", 9, 64)
-    x, packed, out = torch.randn(2, 64, device=DEVICE), packed.to(DEVICE), torch.empty(2, 9, device=DEVICE)
+    matrix, packed = random_matrix("int16", 9, 8)
+    x, packed, out = torch.randn(2, 8, device=DEVICE), packed.to(DEVICE), torch.empty(2, 9, device=DEVICE)
     assert triton.linear(x, matrix, packed[:-1], None) is None
     assert triton.linear(x, matrix, packed, torch.ones(8, device=DEVICE)) is None
     assert triton.linear(x.double(), matrix, packed, None) is None
@@ -198,12 +199,18 @@ def test_operators_serve_after_one_warning_when_triton_fails(fault, monkeypatch,
     assert list(triton._launches.values()) == [None, None]
 
 
+@pytest.mark.timeout(3600)
 def test_kernels_compile_for_gaming_gpus_and_rocm():
     """In a process of its own, since Triton cannot both interpret and compile."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("triton_formats.py")
-    names = CHOSEN if os.environ.get("HEADRACE_ALL_FORMATS") else ["Q4_K", "e4m3 in blocks"]
-    subprocess.run([sys.executable, script, *names], env=environment, check=True)
+    every = os.environ.get("HEADRACE_ALL_FORMATS")
+    pairs = (
+        itertools.product(FORMATS, TARGETS)
+        if every
+        else zip(["e4m3 in rows", "Q6_K", "Q4_K", "Q4_0"], TARGETS, strict=True)
+    )
+    subprocess.run([sys.executable, script, *map(":".join, pairs)], env=environment, check=True)
 
 
 @on_cuda

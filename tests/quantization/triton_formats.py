@@ -1,4 +1,4 @@
-"""Formats that use all of the description's language. As a script, compiles those that are named for several GPUs."""
+"""Formats that use all of the description's language. As a script, compiles each FORMAT:TARGET that is named."""
 
 import sys
 
@@ -35,6 +35,7 @@ FORMATS = {
     **{name: Format(name, value) for name, value in OTHERS.items()},
     "e5m2 interleaved": Format("e5m2", OTHERS["e4m3 in rows"].args[1] * E5M2, interleaved=True),
 }
+TARGETS = {f"sm_{arch}": ("cuda", arch, 32) for arch in (75, 86, 89)} | {"gfx1100": ("hip", "gfx1100", 32)}
 
 
 def random_matrix(name, rows, columns, finite=True, seed=0):
@@ -57,20 +58,19 @@ def random_matrix(name, rows, columns, finite=True, seed=0):
     return matrix, packed
 
 
-def compile_everywhere(name):
+def compile_for_target(name, target):
     from triton.backends.compiler import GPUTarget
 
     format = FORMATS[name]
     aligned = (16,) * len(format.planes)
     product = Product(format, 4096, torch.bfloat16, aligned, False, 1, 1, TILINGS["one row"])
     kernels = [product, Dequantize(format, 4096, torch.bfloat16, (*aligned, 16), TILINGS["dequantize"])]
-    for target in [*(GPUTarget("cuda", arch, 32) for arch in (75, 86, 89)), GPUTarget("hip", "gfx1100", 32)]:
-        for kernel in kernels:
-            compiled = compile_for(kernel.source(), target)
-            # More would mean that values move between threads, since Triton has spread them in another way.
-            assert compiled.asm["ttgir"].count("convert_layout") <= 1, (name, target)
+    for kernel in kernels:
+        compiled = compile_for(kernel.source(), GPUTarget(*TARGETS[target]))
+        # More would mean that values move between threads, since Triton has spread them in another way.
+        assert compiled.asm["ttgir"].count("convert_layout") <= 1, (name, target)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        compile_everywhere(name)
+    for argument in sys.argv[1:]:
+        compile_for_target(*argument.split(":"))

@@ -25,6 +25,8 @@ FUSED_ROWS, FUSED_WORK = 16, 1 << 27
 """Beyond both this many rows and this many multiplications, dequantizing for the tensor cores is quicker."""
 SLOTS = (1, 8, 32)
 """The numbers of groups that a launch can take. They are among its arguments, so no table is copied to the device."""
+SHORT_ROW = 2048
+"""Shorter rows would leave threads idle, so they are joined to be dequantized, where the format allows."""
 TILINGS = {
     "dequantize": Tiling(rows=4, unit=16, warps=4),
     "one row": Tiling(rows=8, unit=32, warps=4),
@@ -49,17 +51,17 @@ class _Step(NamedTuple):
 
 
 def linear(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None) -> Tensor | None:
-    outputs, inputs = matrix.shape
-    count, device = x.numel() // inputs, x.device
-    if not 0 < count <= _most_rows(matrix) or not _holds(packed, matrix, device):
+    (*leading, inputs), outputs = x.shape, matrix.shape[0]
+    count, device = x.numel() // inputs, x.get_device()
+    if (count != 1 and not 0 < count <= _most_rows(matrix)) or not _holds(packed, matrix, device):
         return None
     address = packed.data_ptr()
     if not (steps := _steps(matrix, packed, x.dtype, 1 if count == 1 else BATCH, 1, address)):
         return None
-    if bias is not None and not (bias.shape == (outputs,) and bias.dtype == x.dtype and bias.device == device):
+    if bias is not None and not (bias.shape == (outputs,) and bias.dtype == x.dtype and bias.get_device() == device):
         return None
     x, bias = _dense(x), None if bias is None else bias.contiguous()
-    out = x.new_empty((*x.shape[:-1], outputs))
+    out = x.new_empty(*leading, outputs)
     for step in steps:
         step.run(x, out, bias, -(-count // BATCH), (address, 0, count))
     return out
@@ -71,8 +73,12 @@ def grouped_linear(x: Tensor, matrix: Matrix, groups: Sequence[Group], out: Tens
 
 def multiply_groups(x: Tensor, matrix: Matrix, groups: Sequence[Group], out: Tensor) -> Sequence[Group]:
     """Returns the groups that are left to do."""
-    (outputs, inputs), count, device = matrix.shape, len(x), x.device
-    if x.shape != (count, inputs) or out.shape != (count, outputs) or (out.dtype, out.device) != (x.dtype, device):
+    (outputs, inputs), count, device = matrix.shape, len(x), x.get_device()
+    if (
+        x.shape != (count, inputs)
+        or out.shape != (count, outputs)
+        or (out.dtype, out.get_device()) != (x.dtype, device)
+    ):
         return groups
     taken, left, limit = [], [], _most_rows(matrix)
     for group in groups:
@@ -98,6 +104,10 @@ def multiply_groups(x: Tensor, matrix: Matrix, groups: Sequence[Group], out: Ten
 def dequantize(segment: Segment, planes: Sequence[Tensor], out: Tensor, indexes: Tensor | None) -> bool:
     if out.dtype not in TYPES or not out.numel() or any(plane.device != out.device for plane in planes):
         return False
+    if indexes is None and segment.format.is_flat and segment.columns % segment.format.period[1] == 0:
+        joined = math.gcd(segment.rows, 1 << max(SHORT_ROW // segment.columns, 1).bit_length() - 1)
+        segment = segment._replace(rows=segment.rows // joined, columns=segment.columns * joined)
+        out = out.view(segment.rows, segment.columns)
     addresses, indexes = [plane.data_ptr() for plane in planes], None if indexes is None else indexes.contiguous()
     alignments = tuple(math.gcd(address, WIDEST) for address in (*addresses, out.data_ptr()))
     kernel = Dequantize(segment.format, segment.columns, out.dtype, alignments, TILINGS["dequantize"])
@@ -118,9 +128,9 @@ def _most_rows(matrix: Matrix) -> int:
     return max(FUSED_ROWS, FUSED_WORK // (matrix.rows * matrix.columns))
 
 
-def _holds(packed: Tensor, matrix: Matrix, device: torch.device) -> bool:
+def _holds(packed: Tensor, matrix: Matrix, device: int) -> bool:
     """A kernel gets bare addresses. What it must not touch is left to torch, which raises."""
-    return packed.device == device and packed.numel() >= matrix.nbytes
+    return packed.get_device() == device and packed.numel() >= matrix.nbytes
 
 
 def _dense(x: Tensor) -> Tensor:

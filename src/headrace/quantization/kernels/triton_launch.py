@@ -1,7 +1,11 @@
 """Compiles a kernel's text, and launches it without the checks that cost Triton's own launcher most of its time."""
 
+import functools
 import inspect
 import linecache
+import os
+import sys
+import time
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -43,7 +47,9 @@ def load(source: Source, device: torch.device) -> Launch:
 
     driver, index = triton.runtime.driver.active, device.index
     with torch.cuda.device(index):
-        kernel = compile_for(source, driver.get_current_target())
+        began, kernel = time.time(), compile_for(source, driver.get_current_target())
+        if any(os.path.getmtime(path) >= began for path in kernel.metadata_group.values()):
+            _announce()
         run = kernel.run  # This loads it, for as long as `kernel` lives.
     metadata, current_stream = kernel.packed_metadata, driver.get_current_stream
     only_device = torch.cuda.device_count() == 1
@@ -56,3 +62,8 @@ def load(source: Source, device: torch.device) -> Launch:
                 launch(width, height, *arguments)
 
     return launch
+
+
+@functools.cache
+def _announce() -> None:
+    print("headrace: compiling kernels for this GPU. They are kept for next time.", file=sys.stderr)

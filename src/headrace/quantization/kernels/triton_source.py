@@ -63,8 +63,9 @@ class Dequantize(NamedTuple):
         body = [
             f"target = tl.program_id(0) // {programs} * {rows} + tl.arange(0, {rows})[:, None]",
             "target = tl.minimum(target.to(tl.int64), count - 1)",
-            "row = tl.load(indexes.to(tl.pointer_type(tl.int64)) + target, indexes != 0, 0)",
-            "row = tl.where(indexes != 0, row, target)",
+            "row = target",
+            "if indexes != 0:",
+            "    row = tl.load(indexes.to(tl.pointer_type(tl.int64)) + target)",
             *_first_column(f"tl.program_id(0) % {programs} * {threads}", threads, unit, units),
             *code.lines,
         ]
