@@ -77,6 +77,7 @@ def int8(rows, columns, names=("weight", "weight_scale"), rotation=0):
         matrix = four = torch.tensor([[1, 1, 1, -1], [1, 1, -1, 1], [1, -1, 1, 1], [-1, 1, 1, 1]]) / 2
         while len(matrix) < rotation:
             matrix = torch.kron(matrix, four)
+        stored["weight_scale"] = scales = 2.0 ** scales.log2().round()  # So that no sum rounds, in any order.
         values = (values.view(-1, rotation) @ matrix).view(rows, columns)
     return stored, values * scales
 

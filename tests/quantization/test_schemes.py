@@ -70,13 +70,18 @@ def test_any_part_of_a_weight_can_be_read_alone(scheme, height, width, data):
     same(part.read().view(torch.bfloat16), values.bfloat16().view(-1)[start : start + count])
 
 
-@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name != "rotated"])
+@pytest.mark.parametrize("scheme", SCHEMES)
 def test_products_can_be_taken_from_the_packed_bytes(scheme):
     weight, values = one_weight(scheme, 160, 256)
     source, layout = recipe_of(weight)
     packed, packing = packed_form(source)
-    x = torch.randn(2, 256, dtype=torch.float64)
-    torch.testing.assert_close(products.linear(x, packing.matrix(layout), packed.read()), x @ values.double().T)
+    matrix, data, exact = packing.matrix(layout), packed.read(), values.double()
+    x, gradient = torch.randn(2, 256, dtype=torch.float64), torch.randn(2, 160, dtype=torch.float64)
+    torch.testing.assert_close(products.linear(x, matrix, data), x @ exact.T)
+    torch.testing.assert_close(products.linear(gradient, matrix.T, data, x[0]), gradient @ exact + x[0])
+    products.grouped_linear(x, matrix, [(data, 0, 2)], out := torch.empty_like(gradient))
+    torch.testing.assert_close(out, x @ exact.T)
+    same(products.rows(matrix, data, torch.tensor([159, 3])), values[[159, 3]])
 
 
 @pytest.mark.parametrize("scheme", ["comfy-nvfp4", "comfy-mxfp8", "rotated"])

@@ -148,7 +148,7 @@ def test_comfyui(tmp_path, layout, options, fields):
         uneven(ROWS, COLUMNS), layout, **options
     )
     found = read(tmp_path, packed.state_dict("weight") | {"comfy_quant": marker(**fields)})
-    # Its decoder scales before it rotates, and so rounds in every sum.
+    # Its decoder takes the rotation's sums in another order.
     (torch.testing.assert_close if "convrot" in options else same)(found, packed.dequantize())
 
 

@@ -205,6 +205,8 @@ class Format:
     value: Expr
     interleaved: bool = False
     """The planes share one input, in which each row has its line of the first plane, then of the second."""
+    rotation: int = 0
+    """If not 0, `value` is yet to be rotated in groups of this many columns. Kernels never see such a format."""
 
     @cached_property
     def planes(self) -> tuple[Plane, ...]:
@@ -224,7 +226,7 @@ class Format:
         flat = all(
             plane.rows == plane.columns == ALL or (plane.rows == 1 and plane.columns != ALL) for plane in self.planes
         )
-        return flat and not self.interleaved and self.period[0] == 1
+        return flat and not (self.interleaved or self.rotation) and self.period[0] == 1
 
     def pitches(self, columns: int) -> tuple[int, ...]:
         """For each plane, the bytes from one line to the next."""

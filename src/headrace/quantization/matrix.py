@@ -28,6 +28,10 @@ class Segment(NamedTuple):
     def pitches(self) -> tuple[int, ...]:
         return self.format.pitches(self.columns)
 
+    def as_stored(self) -> "Segment":
+        """Without its rotation."""
+        return self._replace(format=replace(self.format, rotation=0))
+
     def narrow(self, start: int, rows: int) -> "Segment":
         first = self.first + start
         offsets = tuple(
@@ -88,6 +92,15 @@ class Matrix:
     @cached_property
     def T(self) -> "Matrix":
         return replace(self, transposed=not self.transposed)
+
+    @cached_property
+    def rotation(self) -> int:
+        """That of all its segments."""
+        return self.segments[0].format.rotation
+
+    @cached_property
+    def as_stored(self) -> "Matrix":
+        return replace(self, segments=tuple(segment.as_stored() for segment in self.segments))
 
     def placed(self) -> Iterator[tuple[int, Segment]]:
         """Each segment, after the number of rows that come before it."""

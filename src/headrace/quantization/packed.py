@@ -82,6 +82,8 @@ class Packed(ByRows):
     def cast(self, before: torch.dtype, after: torch.dtype) -> Source:
         if before != self.dtype or not after.is_floating_point or after.itemsize == 1:
             return super().cast(before, after)
+        if self.format.rotation and before.itemsize < 4:  # The rounding comes after the rotation.
+            return super().cast(before, after)
         stored = _HALVES.get(self.format)
         if stored and before.itemsize >= 4 and after.itemsize <= stored.itemsize:
             return self.inputs[0] if after == stored else self.inputs[0].cast(stored, after)
@@ -169,7 +171,8 @@ class Packing:
             if found := _locate(self.steps, vectors):
                 order = np.concatenate([some for _, some in found])
                 segments = _merged([segment for segment, _ in found])
-                if len(order) == count and len(segments) <= MOST_SEGMENTS:
+                rotations = {segment.format.rotation for segment in segments}
+                if len(order) == count and len(segments) <= MOST_SEGMENTS and len(rotations) == 1:
                     return Matrix(
                         segments, layout.dtype, None if (order == places).all() else order.tobytes(), not along
                     )

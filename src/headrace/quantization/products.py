@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headrace.quantization import kernels
 from headrace.quantization.matrix import Matrix
+from headrace.quantization.rotation import rotate
 
 CPU_TILE, GPU_TILE = 1 << 20, 1 << 22
 """The most values of a weight that are dequantized at a time, and the most activations that are copied."""
@@ -32,6 +33,11 @@ def linear(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None = None
     outputs, inputs = matrix.shape
     if x.shape[-1] != inputs:
         raise RuntimeError(f"Shapes {tuple(x.shape)} and {(inputs, outputs)} cannot be multiplied.")
+    if matrix.rotation and not matrix.transposed:
+        return linear(rotate(x, matrix.rotation), matrix.as_stored, packed, bias)
+    if matrix.rotation:
+        product = rotate(linear(x, matrix.as_stored, packed), matrix.rotation)
+        return product if bias is None else product.add_(bias.detach())
     compiled = kernels.compiled_for(x.device)
     if compiled is not None and (out := compiled.linear(x, matrix, packed, bias)) is not None:
         return out
@@ -43,7 +49,7 @@ def linear(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None = None
 def grouped_linear(x: Tensor, matrix: Matrix, groups: Sequence[kernels.Group], out: Tensor) -> None:
     """For each (packed, start, end): `out[start:end] = x[start:end] @ W.T`. Both are 2-D and contiguous."""
     compiled = kernels.compiled_for(x.device)
-    if compiled is None or not compiled.grouped_linear(x, matrix, groups, out):
+    if compiled is None or matrix.rotation or not compiled.grouped_linear(x, matrix, groups, out):
         for packed, start, end in groups:
             out[start:end] = linear(x[start:end], matrix, packed)
 

@@ -127,7 +127,7 @@ def _check_complete(match: _Match, state: Mapping[str, Any], own: Mapping[str, A
 
 def _packed(scheme: Scheme, found: Found) -> torch.Tensor:
     codes, scales = found.tensors["codes"], found.tensors.get("scales")
-    if found.rotation and (codes.dtype != torch.int8 or scheme.layout is not PLAIN.layout):
+    if found.rotation and scheme.name != "int8":
         raise ValueError(f"is rotated {scheme.name}")
     if codes.dim() != 3 or scales is None or scales.dim() < 2 or not scales.numel() > len(scales) == len(codes):
         return scheme.layout(found)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from headrace.quantization.kernels import operators
 from headrace.quantization.matrix import Matrix, Segment
+from headrace.quantization.rotation import rotate_exactly
+from headrace.tensors.source import values_at_a_time
 
 Group = tuple[Tensor, int, int]
 """An expert's packed bytes, and the first of its rows of activations and the one after the last."""
@@ -43,6 +45,13 @@ def dequantize(segment: Segment, planes: Sequence[Tensor], out: Tensor, indexes:
 
     `planes` has each plane's bytes from the segment's first line on, so `segment.offsets` is not used.
     """
+    if size := segment.format.rotation:
+        stored, step = segment.as_stored(), max(values_at_a_time(out.device) // 4 // segment.columns, 1)
+        indexes = torch.arange(len(out), device=out.device) if indexes is None else indexes
+        for rows, some in zip(out.split(step), indexes.split(step), strict=True):
+            dequantize(stored, planes, values := torch.empty_like(rows, dtype=torch.float32), some)
+            rows.copy_(rotate_exactly(values, size))
+        return
     compiled = compiled_for(out.device)
     if compiled is None or not compiled.dequantize(segment, planes, out, indexes):
         operators.dequantize(segment, planes, out, indexes)

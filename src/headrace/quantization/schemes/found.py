@@ -10,6 +10,7 @@ import torch
 from headrace.errors import CheckpointError
 from headrace.quantization.description import ALL, Expr, Format, Plane
 from headrace.quantization.packed import Packed
+from headrace.quantization.rotation import SIZES
 from headrace.quantization.schemes.config import Stated
 from headrace.tensors.assemble import copy_as
 from headrace.tensors.layout import CPU, Layout
@@ -33,6 +34,7 @@ class Found:
     stated: Stated
     spill: Spill
     rotation: int = 0
+    """The size of the groups of columns that were rotated before quantizing, if any were."""
     inputs: list[Source] = field(default_factory=list, init=False)
     """Those of the planes so far."""
 
@@ -89,9 +91,10 @@ class Found:
     def weight(self, value: Expr, shape: Sequence[int], columns: int | None = None) -> torch.Tensor:
         """The lazy fp32 tensor whose values are `value`."""
         columns = columns or shape[-1]
-        return self.lazy(Packed(self.inputs, _format(self.name, value), columns, math.prod(shape) // columns), shape)
-
-    def lazy(self, source: Source, shape: Sequence[int]) -> torch.Tensor:
+        if self.rotation and (self.rotation not in SIZES or len(shape) != 2 or columns % self.rotation):
+            raise ValueError(f"of shape {tuple(shape)} is rotated in groups of {self.rotation}")
+        form = _format(self.name, value, rotation=self.rotation)
+        source = Packed(self.inputs, form, columns, math.prod(shape) // columns)
         return from_source(source, Layout.row_major(torch.float32, shape), CPU, self.spill)
 
 

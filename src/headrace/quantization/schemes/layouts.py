@@ -7,7 +7,6 @@ import torch
 from headrace.quantization.description import ALL, Expr, column, lookup, row
 from headrace.quantization.ggml import TWICE_E2M1
 from headrace.quantization.schemes.found import Found
-from headrace.quantization.schemes.rotated import Rotated
 
 _MX_GROUP, _NV_GROUP = 32, 16
 
@@ -18,8 +17,6 @@ def one_in_a_byte(found: Found) -> torch.Tensor:
     if "scales" not in found.tensors:
         return found.weight(found.number("codes"), shape, (shape or (1,))[-1])
     block = found.block(shape, found.shape("scales"))
-    if found.rotation:
-        return found.lazy(Rotated.of(found, block), shape)
     code, scale = found.number("codes"), found.number("scales", *block)
     if "zeros" in found.tensors:
         found.expect("zeros", *found.shape("scales"))
