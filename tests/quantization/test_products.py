@@ -110,7 +110,8 @@ def test_views_multiply_and_give_their_rows(view, names, compiled, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_what_no_kernel_takes_is_multiplied_by_tiles(dtype, monkeypatch):
-    monkeypatch.setattr(products, "CPU_TILE", 900)
+    monkeypatch.setitem(products.TILE_BYTES, "cpu", 4000)
+    monkeypatch.setattr(products, "_copied", lambda x: 900)
     torch.manual_seed(0)
     codes, scales = torch.randn(70, 45).to(fp8.E4M3), torch.rand(5, 3)
     weight = codes.float() * scales.repeat_interleave(16, 0).repeat_interleave(16, 1)[:70, :45]
@@ -125,7 +126,9 @@ def test_experts_give_equal_matrices():
     source, values = blocks("Q6_K", 3 * 16, 256)
     layout = Layout.of(values[:16])
     found = [matrix_of(source.slice(at * layout.nbytes, layout.nbytes), layout) for at in range(3)]
-    assert len({matrix for matrix, _ in found}) == 1
+    assert len({id(matrix) for matrix, _ in found}) == 1
+    other = blocks("Q4_K", 16, 256)[0]
+    assert matrix_of(other, layout)[0] != found[0][0] != matrix_of(source, layout._replace(offset=256))[0]
     torch.manual_seed(0)
     x, out, spans = torch.randn(50, 256), torch.zeros(50, 16), [(0, 1), (1, 7), (7, 50)]
     groups = [(packed, *span) for (_, packed), span in zip(found, spans, strict=True)]

@@ -162,7 +162,7 @@ def test_a_group_gets_what_it_would_get_alone():
             for number, (_, packed) in enumerate(experts)
         ]
         out, expected = (torch.full((len(x), 9), 7, dtype=x.dtype, device=DEVICE) for _ in range(2))
-        assert not triton.multiply_groups(x, matrix, groups, out)
+        assert not triton.grouped_linear(x, matrix, groups, out)
         for packed, start, end in groups:
             if start < end:
                 expected[start:end] = product(x[start:end], matrix, packed)
@@ -175,7 +175,7 @@ def test_what_a_kernel_must_not_touch_is_declined():
     assert triton.linear(x, matrix, packed[:-1], None) is None
     assert triton.linear(x, matrix, packed, torch.ones(8, device=DEVICE)) is None
     assert triton.linear(x.double(), matrix, packed, None) is None
-    assert len(triton.multiply_groups(x, matrix, [(packed[:-1], 0, 1), (packed, 1, 3)], out)) == 2
+    assert len(triton.grouped_linear(x, matrix, [(packed[:-1], 0, 1), (packed, 1, 3)], out)) == 2
 
 
 @pytest.mark.parametrize("fault", ["absent", "wrong"])

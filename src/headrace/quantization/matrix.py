@@ -64,11 +64,13 @@ class Matrix:
     order: bytes | None = None
     """For each row of the segments, as int32, the row that it is of the weight."""
     transposed: bool = False
+    column_order: bytes | None = None
+    """For each stored column, as int32, the column that it is of the weight. Kernels never see such a matrix."""
     prepared: dict[Any, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
     """What kernels have worked out for this matrix, under keys of their own."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Matrix, (self.segments, self.dtype, self.order, self.transposed)
+        return Matrix, (self.segments, self.dtype, self.order, self.transposed, self.column_order)
 
     @cached_property
     def rows(self) -> int:
@@ -99,8 +101,21 @@ class Matrix:
         return self.segments[0].format.rotation
 
     @cached_property
+    def has_transform(self) -> bool:
+        return bool(self.rotation or self.column_order)
+
+    @cached_property
     def as_stored(self) -> "Matrix":
         return replace(self, segments=tuple(segment.as_stored() for segment in self.segments))
+
+    def columns_on(self, device: torch.device) -> tuple["Matrix", torch.Tensor, torch.Tensor]:
+        """The same matrix with its columns as they are stored; `column_order` as int64; and its inverse."""
+        if (key := ("columns", device)) not in self.prepared:
+            order = np.frombuffer(self.column_order or b"", np.int32).astype(np.int64)
+            with torch.inference_mode(False):
+                indexes = [torch.from_numpy(array).to(device) for array in (order, order.argsort())]
+            self.prepared[key] = replace(self, column_order=None), *indexes
+        return self.prepared[key]  # type: ignore[no-any-return]
 
     def placed(self) -> Iterator[tuple[int, Segment]]:
         """Each segment, after the number of rows that come before it."""

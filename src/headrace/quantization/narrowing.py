@@ -22,7 +22,7 @@ BLOCK = 32
 _BYTES, _NIBBLES = Plane(0, 2 + BLOCK, BLOCK), Plane(0, 2 + BLOCK // 2, BLOCK)
 INTEGERS = {
     torch.int8: Format("int8", _BYTES.real(torch.bfloat16) * _BYTES.integer(2 + column(BLOCK), signed=True)),
-    torch.int4: Format(
+    torch.int4: Format(  # type: ignore[attr-defined]
         "int4", _NIBBLES.real(torch.bfloat16) * lookup(IQ4_LEVELS, _NIBBLES.fields(2, 4, column(BLOCK), BLOCK // 2))
     ),
 }

@@ -2,9 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import torch
 from headrace.quantization import kernels
 from headrace.quantization.description import Format, Plane
 from headrace.quantization.matrix import Matrix, Segment
+from headrace.quantization.views import Vectors, before_copy, merge_segments
 from headrace.tensors.layout import Layout, empty_bytes
 from headrace.tensors.source import Fetch, Joined, Rearranged, Source, joined
 
@@ -161,22 +162,65 @@ class Packing:
 
     def matrix(self, layout: Layout) -> Matrix | None:
         """For a 2-D view of the dequantized bytes. None unless its rows, or its columns, are whole packed rows."""
+        key = _structure(self.steps), layout
+        if (matrix := _matrices.get(key)) is None and (matrix := self._find_matrix(layout)) is not None:
+            _matrices[key] = matrix
+        return matrix
+
+    def _find_matrix(self, layout: Layout) -> Matrix | None:
         if len(layout.shape) != 2 or not layout.nbytes:
             return None
         for along in (1, 0):
             count = layout.shape[1 - along]
             places = np.arange(count, dtype=np.int32)
             starts = layout.offset + places.astype(np.int64) * layout.stride[1 - along]
-            vectors = _Vectors(places, starts, layout.stride[along], layout.shape[along], layout.dtype)
+            vectors = Vectors(places, starts, layout.stride[along], layout.shape[along], layout.dtype)
             if found := _locate(self.steps, vectors):
                 order = np.concatenate([some for _, some in found])
-                segments = _merged([segment for segment, _ in found])
+                segments = merge_segments([segment for segment, _ in found])
                 rotations = {segment.format.rotation for segment in segments}
                 if len(order) == count and len(segments) <= MOST_SEGMENTS and len(rotations) == 1:
                     return Matrix(
                         segments, layout.dtype, None if (order == places).all() else order.tobytes(), not along
                     )
-        return None
+        return self._with_columns_moved(layout)
+
+    def _with_columns_moved(self, layout: Layout) -> Matrix | None:
+        """For all of a matrix, or its transpose, whose rows are packed rows with their values in another order."""
+        if not isinstance(self.steps, Rearranged) or len(self.steps.pieces) != 1:
+            return None
+        ((place, before),) = self.steps.pieces
+        transposed = layout.stride[1] != 1
+        rows, columns = layout.shape[:: -1 if transposed else 1]
+        whole = Layout.row_major(place.dtype, (rows, columns))
+        is_whole = layout == (whole._replace(shape=(columns, rows), stride=(1, columns)) if transposed else whole)
+        rows_stay = all(side.shape[0] == rows and side.stride[0] == columns for side in (place, before))
+        if not (is_whole and rows_stay and place.extent == before.extent == whole.extent):
+            return None
+        indexes = np.indices(place.shape[1:]).reshape(len(place.shape) - 1, -1)
+        moved, stored = (np.dot(side.stride[1:], indexes) for side in (place, before))
+        found = Packing(self.steps.inputs[0]).matrix(whole)
+        if found is None or found.transposed or found.column_order or len(set(stored.tolist())) != columns:
+            return None
+        return replace(found, transposed=transposed, column_order=moved[stored.argsort()].astype(np.int32).tobytes())
+
+
+_matrices: "weakref.WeakValueDictionary[Hashable, Matrix]" = weakref.WeakValueDictionary()
+"""Those in use. A model may have thousands of weights that are laid out alike."""
+
+
+def _structure(step: Source) -> Hashable:
+    """All that a matrix follows from."""
+    if isinstance(step, _Part):
+        return step.start
+    details: Hashable = None
+    if isinstance(step, Packed):
+        period = step.format.period[0] * step.columns * step.dtype.itemsize
+        details = step.format, step.columns, step.dtype, step.start % period
+    elif isinstance(step, Rearranged):
+        details = tuple(step.pieces)
+    sizes = tuple(inner.nbytes for inner in step.inputs)
+    return type(step), step.nbytes, details, sizes, *map(_structure, step.inputs)
 
 
 def packed_form(source: Source) -> tuple[Source, Packing | None]:
@@ -197,18 +241,7 @@ def packed_form(source: Source) -> tuple[Source, Packing | None]:
     return joined(leaves), Packing(steps)
 
 
-class _Vectors(NamedTuple):
-    """Rows or columns of a view, each of `length` elements that are `step` apart, followed back through sources."""
-
-    places: np.ndarray
-    """Their numbers in the view."""
-    starts: np.ndarray
-    step: int
-    length: int
-    dtype: torch.dtype
-
-
-def _locate(source: Source, vectors: _Vectors) -> list[tuple[Segment, np.ndarray]]:
+def _locate(source: Source, vectors: Vectors) -> list[tuple[Segment, np.ndarray]]:
     """Those of the vectors that are packed rows: segments, each with the places of its rows."""
     places, starts, step, length, dtype = vectors
     if not len(places):
@@ -221,35 +254,16 @@ def _locate(source: Source, vectors: _Vectors) -> list[tuple[Segment, np.ndarray
         for inner in source.inputs:
             high = low + inner.nbytes // dtype.itemsize
             inside = (starts >= low) & (starts + (length - 1) * step < high)
-            found += _locate(inner, _Vectors(places[inside], starts[inside] - low, step, length, dtype))
+            found += _locate(inner, Vectors(places[inside], starts[inside] - low, step, length, dtype))
             low = high
     elif isinstance(source, Rearranged):
         for (place, layout), inner in zip(source.pieces, source.inputs, strict=True):
             if place.dtype == layout.dtype == dtype:
-                found += _locate(inner, _before_copy(vectors, place, layout))
+                found += _locate(inner, before_copy(vectors, place, layout))
     return found
 
 
-def _before_copy(vectors: _Vectors, place: Layout, layout: Layout) -> _Vectors:
-    """Where the vectors that lie along one dimension of `place` were in `layout`."""
-    dims: list[tuple[int, int, int]] = []
-    for stride, before, size in sorted(zip(place.stride, layout.stride, place.shape, strict=True)):
-        if dims and (stride, before) == (dims[-1][0] * dims[-1][2], dims[-1][1] * dims[-1][2]):
-            dims[-1] = (*dims[-1][:2], dims[-1][2] * size)
-        elif size > 1:
-            dims.append((stride, before, size))
-    rest, starts, step = vectors.starts - place.offset, np.full_like(vectors.starts, layout.offset), 0
-    inside = rest >= 0
-    for stride, before, size in reversed(dims):
-        index, rest = np.divmod(rest, stride)
-        starts += index * before
-        inside &= index + (vectors.length if stride == vectors.step else 1) <= size
-        step = before if stride == vectors.step else step
-    inside &= (rest == 0) & (step > 0)
-    return vectors._replace(places=vectors.places[inside], starts=starts[inside], step=step)
-
-
-def _locate_rows(source: Packed, vectors: _Vectors) -> list[tuple[Segment, np.ndarray]]:
+def _locate_rows(source: Packed, vectors: Vectors) -> list[tuple[Segment, np.ndarray]]:
     places, starts, step, length, dtype = vectors
     parts = [part.start for part in source.inputs if isinstance(part, _Part)]
     if step != 1 or dtype != source.dtype or len(parts) < len(source.inputs):
@@ -269,14 +283,3 @@ def _locate_rows(source: Packed, vectors: _Vectors) -> list[tuple[Segment, np.nd
     if len(edges) > MOST_SEGMENTS + 1:
         return []
     return [(whole.narrow(int(rows[low]), high - low), places[low:high]) for low, high in itertools.pairwise(edges)]
-
-
-def _merged(segments: Sequence[Segment]) -> tuple[Segment, ...]:
-    merged = [segments[0]]
-    for segment in segments[1:]:
-        last = merged[-1]
-        if last.narrow(last.rows, segment.rows) == segment:
-            merged[-1] = last._replace(rows=last.rows + segment.rows)
-        else:
-            merged.append(segment)
-    return tuple(merged)

@@ -23,7 +23,8 @@ class Kernels(Protocol):
 
     def linear(self, x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None) -> Tensor | None: ...
 
-    def grouped_linear(self, x: Tensor, matrix: Matrix, groups: Sequence[Group], out: Tensor) -> bool: ...
+    def grouped_linear(self, x: Tensor, matrix: Matrix, groups: Sequence[Group], out: Tensor) -> Sequence[Group]:
+        """Returns the groups that are left to do."""
 
 
 @functools.cache

@@ -67,11 +67,7 @@ def linear(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None) -> Te
     return out
 
 
-def grouped_linear(x: Tensor, matrix: Matrix, groups: Sequence[Group], out: Tensor) -> bool:
-    return not multiply_groups(x, matrix, groups, out)
-
-
-def multiply_groups(x: Tensor, matrix: Matrix, groups: Sequence[Group], out: Tensor) -> Sequence[Group]:
+def grouped_linear(x: Tensor, matrix: Matrix, groups: Sequence[Group], out: Tensor) -> Sequence[Group]:
     """Returns the groups that are left to do."""
     (outputs, inputs), count, device = matrix.shape, len(x), x.get_device()
     if (

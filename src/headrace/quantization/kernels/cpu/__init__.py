@@ -97,7 +97,8 @@ class _Product:
         """The numbers of tokens for which the fused kernels are in the plan."""
 
     def multiply(self, x: Tensor, groups: Sequence[Group], out: Tensor, bias: int) -> None:
-        records, nbytes, most, few, many = b"", 0, 0, [], []
+        few: list[Group] = []
+        records, nbytes, most, many = b"", 0, 0, []
         for group in groups:
             packed, start, end = group
             if (count := end - start) not in self.ready and not self._compile_fused(count):
@@ -199,14 +200,11 @@ def linear(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None) -> Te
     return out if _multiply(x.contiguous(), matrix, groups, out, 0 if bias is None else bias.data_ptr()) else None
 
 
-def grouped_linear(x: Tensor, matrix: Matrix, groups: Sequence[Group], out: Tensor) -> bool:
-    count = len(x)
-    fits = (out.shape, x.shape[1], out.dtype) == ((count, matrix.shape[0]), matrix.shape[1], x.dtype)
-    if not (
-        fits and out.is_cpu and out.is_contiguous() and all(0 <= start <= end <= count for _, start, end in groups)
-    ):
-        return False
-    return _multiply(x.contiguous(), matrix, groups, out, 0)
+def grouped_linear(x: Tensor, matrix: Matrix, groups: Sequence[Group], out: Tensor) -> Sequence[Group]:
+    (outputs, inputs), count = matrix.shape, x.shape[0]
+    fits = x.shape == (count, inputs) and out.shape == (count, outputs) and out.dtype == x.dtype
+    fits = fits and out.is_cpu and out.is_contiguous() and all(0 <= start <= end <= count for _, start, end in groups)
+    return () if fits and _multiply(x.contiguous(), matrix, groups, out, 0) else groups
 
 
 def dequantize(segment: Segment, planes: Sequence[Tensor], out: Tensor, indexes: Tensor | None) -> bool:

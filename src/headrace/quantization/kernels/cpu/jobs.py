@@ -3,6 +3,7 @@
 Each output is computed by one thread in a fixed order, so a result does not depend on how the work was divided.
 """
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -91,7 +92,7 @@ def _write_finish(code: Code, dtype: torch.dtype) -> None:
                     place.set((order + 4 * row).load("i32").resize(64))
                 found = code.join([(sums + (row - low + lane) * stride).load("float") for lane in range(lanes)])
                 largest = (found.bitcast("i32") & 0x7F800000).compare("eq", 0x7F800000)
-                with code.when(largest.resize(32, signed=True).fold(Value.__or__).compare("ne", 0)):
+                with code.when(largest.resize(32, signed=True).fold(operator.or_).compare("ne", 0)):
                     job.at("not_finite").store(low.like(1))
                 values = Variable(found)
                 with code.when(bias.compare("ne", 0)):
