@@ -74,7 +74,7 @@ def test_matrices_stay_packed_rows_through_every_layout():
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config.make(header, {})[0])
         for key, weight in translate(model, dict(header.tensors), "file").items():
-            if "proj" in key and "bias" not in key and "out_proj" not in key:
+            if "proj" in key and "bias" not in key:
                 source, layout = recipe_of(weight[1] if weight.dim() == 3 else weight)
                 assert packed_form(source)[1].matrix(layout) is not None, (name, key)
 
