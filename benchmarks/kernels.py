@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from benchmarks.random_gguf import random_blocks
-from headrace.quantization import fp8, products
+from headrace.quantization import fp8, narrowing, products
 from headrace.quantization.ggml import FORMATS
 from headrace.quantization.packed import from_halves, packed_form
 from headrace.tensors.layout import Layout
@@ -33,19 +33,17 @@ OTHERS = ("F16", "fp8")
 
 def weight_bytes(name: str, rows: int, columns: int) -> torch.Tensor:
     if name in OTHERS:
-        return torch.randn(rows * columns).to(torch.half if name == "F16" else torch.float8_e4m3fn).view(torch.uint8)
+        return torch.randn(rows * columns).half().view(torch.uint8)
     values, nbytes, _ = FORMATS[name]
     blocks = np.frombuffer(random_blocks(gguf.GGMLQuantizationType[name], 0.02), np.uint8)
     return torch.from_numpy(np.resize(blocks, rows * columns // values * nbytes))
 
 
 def ours(name: str, data: torch.Tensor, rows: int, copies: int, x: torch.Tensor) -> Pass:
-    spill, columns = Spill(), x.shape[1]
-    source = spill.write([data])
+    source, columns = Spill().write([data]), x.shape[1]
     if name == "fp8":
-        source = fp8.scaled(
-            source, fp8.E4M3, columns, (spill.write([torch.ones(rows).view(torch.uint8)]), torch.float32), (1, columns)
-        )
+        kept = narrowing.narrowed(source, torch.half, columns, fp8.E4M3)
+        source = narrowing.dequantized(kept, torch.float32, columns, fp8.E4M3)
     else:
         source = from_halves(source, torch.half) if name == "F16" else FORMATS[name].source(source)
     packed, packing = packed_form(source)

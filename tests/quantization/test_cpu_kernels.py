@@ -139,7 +139,7 @@ def test_infinities_and_nan_come_out_as_from_the_dequantized_weight(dtype):
     assert_same_non_finite(products.linear(x, matrix, packed), x, weight)
     weight = torch.randn(16, 512).to(fp8.E4M3)
     weight[2, 5], weight[9, 511] = torch.nan, -torch.nan
-    matrix, packed = matrix_of(fp8.scaled(stored(weight), fp8.E4M3, 512), Layout.of(weight.float()))
+    matrix, packed = matrix_of(Packed([stored(weight)], Format("fp8", FP8), 512), Layout.of(weight.float()))
     assert_same_non_finite(products.linear(x[1:2], matrix, packed), x[1:2], weight)
 
 

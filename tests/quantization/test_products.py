@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from headrace.quantization import fp8, kernels, products
+from headrace.quantization.description import Format, Plane
 from headrace.quantization.ggml import FORMATS
 from headrace.quantization.kernels import operators
-from headrace.quantization.packed import packed_form
+from headrace.quantization.packed import Packed, packed_form
 from headrace.tensors.assemble import concatenate, copy_as
 from headrace.tensors.layout import Layout
 from headrace.tensors.source import Recipe
@@ -115,7 +116,8 @@ def test_what_no_kernel_takes_is_multiplied_by_tiles(dtype, monkeypatch):
     torch.manual_seed(0)
     codes, scales = torch.randn(70, 45).to(fp8.E4M3), torch.rand(5, 3)
     weight = codes.float() * scales.repeat_interleave(16, 0).repeat_interleave(16, 1)[:70, :45]
-    source = fp8.scaled(stored(codes), fp8.E4M3, 45, (stored(scales), torch.float32), (16, 16))
+    value = Plane(0, 1).real(fp8.E4M3) * Plane(1, 4, 16, 16).real(torch.float32)
+    source = Packed([stored(codes), stored(scales)], Format("fp8", value), 45)
     matrix, packed = matrix_of(source, Layout.of(weight))
     for view, values in ((matrix, weight), (matrix.T, weight.T)):
         for x in (torch.randn(values.shape[1], 9, 7).permute(2, 1, 0), torch.randn(0, values.shape[1])):

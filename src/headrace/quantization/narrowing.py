@@ -70,7 +70,7 @@ def dequantized(packed: Source, dtype: torch.dtype, columns: int, storage: torch
     if storage in INTEGERS:
         values = Packed([packed], INTEGERS[storage], columns)
     elif fp8.is_fp8(storage):
-        values = Packed([packed], fp8.format_of(storage, torch.float32, interleaved=True), columns)
+        values = Packed([packed], fp8.scaled_rows(storage), columns)
     else:
         values = from_halves(packed, storage)
     return values if dtype == torch.float32 else values.cast(torch.float32, dtype)

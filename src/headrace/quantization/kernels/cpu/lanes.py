@@ -166,6 +166,9 @@ class Step:
         left, right = expr.args
         if bits == 8 and (field := self._field_of_bytes(expr, columns)) is not None:
             return field
+        if bits == 8 and left.op == "*" and expr is left.args[0] * 3 >> 8 and _width(left.args[0]) == (8, False):
+            values = self.integers(left.args[0], columns, 8)  # Its first digit in base 3, without wider lanes.
+            return values.compare("ugt", 85).resize(8) + values.compare("ugt", 170).resize(8)
         wide = max(bits, _width(left)[0], _width(right)[0]) if expr.op in ("//", "%", ">>") else bits
         if expr.op in ("<<", ">>") and bounds(right)[1] >= wide:
             wide = 32
