@@ -220,7 +220,7 @@ def _structure(step: Source) -> Hashable:
     elif isinstance(step, Rearranged):
         details = tuple(step.pieces)
     sizes = tuple(inner.nbytes for inner in step.inputs)
-    return type(step), step.nbytes, details, sizes, *map(_structure, step.inputs)
+    return type(step).__name__, step.nbytes, details, sizes, *map(_structure, step.inputs)
 
 
 def packed_form(source: Source) -> tuple[Source, Packing | None]:

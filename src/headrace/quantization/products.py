@@ -67,8 +67,8 @@ def _transformed(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None)
 def rows(matrix: Matrix, packed: Tensor, indexes: Tensor) -> Tensor:
     """The exact rows of W at `indexes`, which are in range."""
     if matrix.column_order is not None:
-        stored, _, places = matrix.columns_on(packed.device)
-        return rows(stored, packed, places[indexes]) if matrix.transposed else rows(stored, packed, indexes)[:, places]
+        stored, _, moved = matrix.columns_on(packed.device)
+        return rows(stored, packed, moved[indexes]) if matrix.transposed else rows(stored, packed, indexes)[:, moved]
     out = torch.empty(len(indexes), matrix.shape[1], dtype=matrix.dtype, device=packed.device)
     if not len(indexes):
         return out
