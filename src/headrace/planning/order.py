@@ -2,9 +2,13 @@
 
 The forecast is what followed the last time that the recent past looked like this. That one rule covers passes that
 repeat, skipped and repeated blocks, backward passes, and components that take turns.
+
+A step cache decides from the data whether a pass goes on, which no history tells. The block after which that happens
+is a fork: the forecast stops there until the next block is known.
 """
 
-from collections import defaultdict, deque
+from bisect import bisect_right
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
@@ -14,6 +18,8 @@ CONTEXT = 16
 """How far back two moments are compared."""
 CANDIDATES = 16
 """How many earlier uses of a block are compared."""
+FORK_WINDOW = 32
+"""A block is a fork while passes have turned off after it twice within this many of its uses."""
 
 
 class Order(Generic[Item]):
@@ -21,6 +27,9 @@ class Order(Generic[Item]):
         """`guess` is the likely order. Its reverse is remembered too, as the likely order of a backward pass."""
         self._longest = min(max(4096, 128 * len(guess)), 1 << 18)
         self._remember([*reversed(guess), *guess], len(guess))
+        self._pass, self._pass_at = 0, [0] * len(self._history)  # The guess is of no pass.
+        self._uses: Counter[Item] = Counter()
+        self._turned_off: defaultdict[Item, deque[int]] = defaultdict(lambda: deque(maxlen=2))
         self._wrong_in_a_row = 0
         self._guessed = 2 * len(guess)
 
@@ -35,16 +44,24 @@ class Order(Generic[Item]):
             seen[item].append(position)
         self._history, self._seen, self._at = history, seen, at
 
+    def begin_pass(self) -> None:
+        self._pass += 1
+
     def see(self, item: Item) -> bool:
         """Record a use. False means that earlier forecasts no longer hold."""
         history, now = self._history, len(self._history)
         right = self._at < now and history[self._at] == item
+        if not right and self._has_skipped_to(item):
+            self._turned_off[history[-1]].append(self._uses[history[-1]])
         history.append(item)
+        self._pass_at.append(self._pass)
+        self._uses[item] += 1
         self._at = self._at + 1 if right else max(self._seen[item], key=self._likeness, default=now) + 1
         self._seen[item].append(now)
         self._wrong_in_a_row = 0 if right else self._wrong_in_a_row + 1
         if now > 2 * self._longest:
             self._remember(history[self._longest :], max(self._at - self._longest, 0))
+            del self._pass_at[: self._longest]
             return False
         return right
 
@@ -54,14 +71,28 @@ class Order(Generic[Item]):
             length += 1
         return length, position
 
+    def _has_skipped_to(self, item: Item) -> bool:
+        """Whether the pass was to go on, and has ended instead, or jumped ahead to what was to be its second half.
+
+        Other surprises, such as a new order or another component's turn, are learned without waiting.
+        """
+        at, passes = self._at, self._pass_at
+        if not (at < len(passes) and passes[at] == passes[at - 1] != 0):
+            return False
+        rest = self._history[at : bisect_right(passes, passes[at])]
+        return passes[-1] != self._pass or (item in rest and rest.index(item) > len(rest) // 2)
+
+    def _is_fork(self, item: Item) -> bool:
+        latest = self._turned_off.get(item, ())
+        return len(latest) == 2 and self._uses[item] - latest[0] < FORK_WINDOW
+
     def upcoming(self) -> Iterator[Item | None]:
         """The forecast, which goes on as more is seen. It gives None while it has nothing more to tell."""
         position = self._at
         while True:
             position = max(position, self._at)
-            if (
-                position < len(self._history) and self._wrong_in_a_row < 4
-            ):  # Reading ahead blindly only wastes the link.
+            is_lost = self._wrong_in_a_row >= 4  # Prefetching blindly only wastes the link.
+            if position < len(self._history) and not is_lost and not self._is_fork(self._history[position - 1]):
                 yield self._history[position]
                 position += 1
             else:
