@@ -1,7 +1,7 @@
 """Every private torch API that headrace uses. tests/test_torch_private.py fails when torch changes one."""
 
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, BinaryIO, TypeVar, cast
@@ -62,14 +62,18 @@ def before_set_data(check: Callable[[torch.Tensor, torch.Tensor], bool]) -> None
     _kernels.impl(operator, lambda *pair: check(*pair) or operator.decompose(*pair), "PythonTLSSnapshot")
 
 
-def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
-    """Give the Python object `tensor` the class and contents of `other`, which is spent.
+def become(tensor: torch.Tensor, other: torch.Tensor, dropped: Container[str] = ()) -> None:
+    """Give the Python object `tensor` the class and contents of `other`. It keeps its attributes, but for `dropped`.
 
     `torch.utils.swap_tensors` does the same, but refuses tensors with weak references, which RNNs keep.
     """
     grad, hooks, late_hooks = tensor.grad, tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    if tensor.requires_grad and tensor._use_count() > 1:  # A graph that is waiting for backward has the old contents.
+        accumulator = torch.autograd.graph.get_gradient_edge(tensor).node
+        accumulator.register_prehook(lambda grads: tensor.backward(grads[0].to(tensor.device, tensor.dtype)))
     other.requires_grad_(tensor.requires_grad)
-    tensor.__dict__.update(other.__dict__)
+    kept = {name: value for name, value in vars(tensor).items() if name not in dropped}
+    tensor.__dict__, other.__dict__ = kept | vars(other), vars(tensor)
     for name in getattr(type(other), "__slots__", ()):  # A DTensor has its shard and its layout there.
         setattr(tensor, name, getattr(other, name))
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__

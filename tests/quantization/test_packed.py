@@ -204,7 +204,7 @@ def test_storage_dtypes_spare_what_they_should(device, tmp_path, storage, dtype,
         if value.dim() == 2 and not key.startswith(("head", "layers.1.")):
             values[key] = to_fp8(value, storage)[2] if storage.itemsize == 1 else value.to(storage)
     options = {} if loaded else {"checkpoint": save(model, tmp_path / "wide")}
-    options |= {"dtype": dtype, "storage_dtype": {"default": storage, "layers.1": None}}
+    options |= {"dtype": dtype, "fused": False, "storage_dtype": {"default": storage, "layers.1": None}}
     headrace.offload(model, **options, **budgets(device, "min"))
     agree(model, plain_with(values, device, dtype))
     assert {each.dtype for each in model.parameters()} == {dtype} and is_packed(model.layers[0].up.weight)

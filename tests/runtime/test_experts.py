@@ -102,6 +102,16 @@ def test_a_stack_that_is_used_whole_becomes_an_ordinary_weight(twins):
     assert "layers.0.up" in pair.handle.plan.tiers
 
 
+def test_a_stack_that_was_once_used_whole_is_refused_once(twins):
+    pair = twins(KINDS["grouped"], budget="min")
+    pair.handle.resize(ram=6 * LAYER, vram=6 * LAYER)
+    with pair.model.register_forward_hook(lambda model, *_: model.layers[0].up.norm() and None):
+        pair.agree(times=1)
+    with pytest.raises(headrace.BudgetError, match="needed whole"):
+        pair.agree()
+    assert route(pair, [3, 4]) < 16
+
+
 @pytest.mark.parametrize("kind", ["loop", "grouped"])
 def test_experts_can_be_edited_cast_trained_and_removed(twins, kind):
     pair = twins(KINDS[kind], budget=0.3)

@@ -141,3 +141,15 @@ def test_packed_experts_give_the_same_tokens_at_every_budget(device, tmp_path, n
             results.append([model(torch.arange(3, 3 + count, device=device)[None]).logits for count in (9, 1, 2, 1)])
     same(results[1:3], results[:1] * 2)
     torch.testing.assert_close(results[0], results[3], rtol=1e-4, atol=1e-5)
+
+
+def test_copies_of_a_packed_weight_are_their_own(packed):
+    model, plain, _ = packed("min")
+    x, results = torch.randn(2, WIDTH), []
+    for net in (model, plain):
+        with pytest.raises(RuntimeError):
+            nn.init.uniform_(net.head.weight, 1, 0)
+        on_cpu, written = net.head.weight.detach().cpu(), net.head.weight.detach().cpu().double()
+        written.numpy()[:9] = 0
+        results.append((x @ on_cpu.t(), x.double() @ written.t()))
+    torch.testing.assert_close(*results)

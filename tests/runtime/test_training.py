@@ -140,3 +140,12 @@ def test_training_a_lora(twins, device, first, rank):
     pair.model, pair.plain = (model.merge_and_unload() for model in pair)
     pair.agree()
     assert headrace.handle(pair.model).plan.disk_bytes_per_pass > 0
+
+
+def test_remove_between_forward_and_backward_loses_no_gradient(twins):
+    pair = twins()
+    losses = [model(pair.x).sum() for model in pair]
+    pair.handle.remove()
+    for loss in losses:
+        loss.backward()
+    same(gradients(pair.model), gradients(pair.plain))

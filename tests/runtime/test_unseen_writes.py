@@ -163,3 +163,13 @@ def test_cpp_code_that_is_no_operator_gets_an_address(twins, budget):
             return super().forward(x)
 
     twins(lambda: Net(4, Extension), budget=budget, blocks=Extension).agree(times=3)
+
+
+def test_addresses_are_good_until_the_module_returns(twins, budget):
+    class Collects(Net):
+        def forward(self, x):
+            addresses = [layer.up.weight.data_ptr() for layer in self.layers]
+            return super().forward(x) + sum(ctypes.c_float.from_address(address).value for address in addresses)
+
+    pair = twins(Collects, budget=budget)
+    pair.agree(times=3)

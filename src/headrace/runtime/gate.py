@@ -130,14 +130,14 @@ class Gate:
         while True:
             before = self._before(module, args, kwargs)
             bound: list[tuple[Slot, binding.Bound]] = []
-            timing = self._enter(store)
+            entered = self._enter(store)
             try:
                 try:
                     if self._binds or self._lends:
                         self._bind(bound)
                     return call(*args, **kwargs)
                 finally:
-                    self._leave(store, timing, bound)
+                    self._leave(store, *entered, bound)
             except (RuntimeError, MemoryError) as error:
                 if not self._recover(module, (args, kwargs), before, error):
                     raise
@@ -152,15 +152,16 @@ class Gate:
         return None
 
     @never_compiled
-    def _enter(self, store: Store) -> Any:
-        store.enter(self._blocks)
-        return store.ledger.journal.enter(self.name, store.backend) if self.is_block else None
+    def _enter(self, store: Store) -> tuple[int, Any]:
+        return store.enter(self._blocks), store.ledger.journal.enter(
+            self.name, store.backend
+        ) if self.is_block else None
 
     @never_compiled
-    def _leave(self, store: Store, timing: Any, bound: list[tuple[Slot, binding.Bound]]) -> None:
+    def _leave(self, store: Store, loans: int, timing: Any, bound: list[tuple[Slot, binding.Bound]]) -> None:
         while bound:
             binding.unbind(*bound.pop())
-        store.leave()
+        store.leave(loans)
         if timing is not None:
             store.ledger.journal.leave(timing, store.backend)
 

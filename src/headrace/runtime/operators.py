@@ -28,6 +28,7 @@ WITHOUT_SHORTCUTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 """These choose other kernels if a weight inside them has a `__torch_function__`."""
 
 
+_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _LINEAR, _is_grad_enabled = functional.linear, torch.is_grad_enabled
 _SETS_REQUIRES_GRAD = {torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 
@@ -50,7 +51,11 @@ class Placeholder(Lazy):
             return result
         with torch_private.without_torch_function():
             shortcut = None if kwargs or torch.is_grad_enabled() else _SHORTCUTS.get(func)
-            if shortcut and (result := shortcut(func, *args)) is not NotImplemented:
+            if (
+                shortcut
+                and not torch_private.in_transform()
+                and (result := shortcut(func, *args)) is not NotImplemented
+            ):
                 return result
             return _OVERRIDDEN.get(func, func)(*args, **kwargs)
 
@@ -111,7 +116,7 @@ def _linear(func: Any, x: Any, weight: Any, bias: Any = None) -> Any:
     storage = weight._storage
     if storage.packed is None and storage.table is None:
         return func(x, _values(weight), _values(bias) if type(bias) is Placeholder else bias)
-    if torch_private.in_transform() or (bias is not None and bias.dim() != 1):
+    if bias is not None and bias.dim() != 1:
         return NotImplemented
     dtype, kind = weight._layout.dtype, storage.device.type
     if torch.is_autocast_enabled(kind) and torch.float64 not in (dtype, x.dtype) and x.is_floating_point():
@@ -138,7 +143,7 @@ def _packed_operand(weight: Lazy, layout: Layout) -> tuple[Matrix, torch.Tensor]
         storage, layout = expert
     elif storage.copied and (base := storage.base()):  # As autocast makes them: the same weight in another dtype.
         _, _, before, after = storage.copied
-        if before[1:] != after[1:] or not after.dtype.is_floating_point or layout.dtype != after.dtype:
+        if before[1:] != after[1:] or base.device != storage.device or not after.dtype == layout.dtype in _FLOATS:
             return None
         storage, layout = base, layout._replace(dtype=before.dtype)
     packed, owner = storage.packed, storage.owner()

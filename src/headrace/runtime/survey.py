@@ -92,6 +92,7 @@ def survey(
     except BudgetError as error:
         reasons = [f"{each.name!r} is needed whole" for each in weights if each.storage in store.used_whole][:1]
         reasons += [f"{each.name!r} is to stay on the device" for each in weights if each.keep][:1]
+        store.used_whole.clear()  # The next call may not need them so.
         because = f" That is more than it would be, because {' and '.join(reasons)}." if reasons else ""
         raise BudgetError(f"{error}{because}", error.option, error.minimum) from None
 

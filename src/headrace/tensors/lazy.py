@@ -219,14 +219,16 @@ def _compute(func: Any, *args: Any, **kwargs: Any) -> Any:
     values = {id(lazy): real(lazy) for lazy in _lazies(args, kwargs) if not any(lazy is each for each in targets)}
     if overwrites and torch_private.operator_name(func) == "copy_":
         values.update({id(lazy): real(lazy) for lazy in _lazies(args[1:2], {})})
-    stands_for = {}
+    stands_for, blank = {}, None
     for lazy in _lazies(targets, {}):
-        whole = overwrites and lazy._layout.nbytes == lazy._storage.nbytes and _fits(args)
-        value = values[id(lazy)] = lazy._layout.view(lazy._storage.edit(whole))
+        blank = lazy._storage.blank() if overwrites and lazy._layout.nbytes == lazy._storage.nbytes else None
+        value = values[id(lazy)] = lazy._layout.view(lazy._storage.edit() if blank is None else blank)
         stands_for[id(value)] = lazy
 
     swap = functools.partial(_swapped, values)
     result = func(*map(swap, args), **{name: swap(item) for name, item in kwargs.items()})
+    if blank is not None:  # Only now, so that an operator that fails leaves the old values.
+        args[0]._storage.overwrite(blank)
     return tree_map_only(torch.Tensor, lambda each: stands_for.get(id(each), each), result) if stands_for else result
 
 
@@ -242,14 +244,6 @@ def _lazies(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Lazy]:
         elif isinstance(item, list):
             found += _lazies(item, {})
     return found
-
-
-def _fits(args: Sequence[Any]) -> bool:
-    """Whether an overwrite is sure to succeed, so that the old values need not be read."""
-    target, *rest = args
-    if rest and isinstance(rest[0], torch.Tensor):
-        return bool(rest[0].shape == target.shape and not rest[0].is_meta)
-    return bool(target.is_floating_point())
 
 
 def _one_by_one(func: Any, first: Any, *args: Any, **kwargs: Any) -> Any:

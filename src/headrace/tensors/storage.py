@@ -279,14 +279,31 @@ class LazyStorage:
 
     # Writing
 
-    def edit(self, overwrite: bool = False) -> torch.Tensor:
-        """A lease for writing. With `overwrite`, the old bytes need not be read."""
+    def edit(self) -> torch.Tensor:
+        """A lease for writing."""
         with self._lock():
-            lease = self._lease_unpacked(overwrite)
+            lease = self._lease_unpacked()
             self.mark_dirty()
             return lease
 
-    def _lease_unpacked(self, overwrite: bool = False) -> torch.Tensor:
+    def blank(self) -> torch.Tensor | None:
+        """Memory for `overwrite`, if `edit` would have to make the old values only to have them replaced."""
+        return (
+            self._allocate()
+            if self._exposed is None and (self.packed or not (self.owner() or self.data is not None))
+            else None
+        )
+
+    def overwrite(self, data: torch.Tensor) -> None:
+        with self._lock():
+            self._move_to(data, State.ALLOCATED)
+            self.mark_dirty()
+
+    def _allocate(self) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return empty_bytes(self.nbytes, self.device, 0 if self.packed else self.skew)
+
+    def _lease_unpacked(self) -> torch.Tensor:
         if self._exposed is not None:
             self.sync()
         owner = self.owner()
@@ -294,12 +311,11 @@ class LazyStorage:
             return self.lease()[0]
         if not self.packed and self.data is not None:  # Nothing is evicted for it, so earlier addresses stay good.
             return self.data.detach()
-        with torch.inference_mode(False):
-            data = empty_bytes(self.nbytes, self.device, 0 if self.packed else self.skew)
-            return self._move_to(data if overwrite else self.read(data), State.ALLOCATED)
+        return self._move_to(self.read(self._allocate()), State.ALLOCATED)
 
     def _move_to(self, data: torch.Tensor, state: State) -> torch.Tensor:
         lease, unpacked = data.detach(), self.packed is not None
+        self._stand_alone()
         if unpacked:
             self.host, self.packed, self.skew = None, None, data.data_ptr() % LINE
         if data.device == self.device:
@@ -310,6 +326,11 @@ class LazyStorage:
         if owner := self.owner():
             owner.note_moved(self, unpacked)
         return lease
+
+    def _stand_alone(self) -> None:
+        """Its bytes may come to differ from those that it was made from."""
+        self.views.clear()
+        self.copied, self.table = None, self.table if self.owner() else None
 
     def mark_dirty(self) -> None:
         """From now on only `data` is right."""
@@ -360,7 +381,7 @@ class LazyStorage:
             return self.data
 
     def _expose(self) -> None:
-        self.views.clear()
+        self._stand_alone()
         if self.host is not None and self.host.is_cpu and not self.packed:
             self._note_checksum(self.host)
             self._exposed = self.host

@@ -3,7 +3,6 @@
 import logging
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
@@ -23,6 +22,8 @@ from headrace.transfer.batch import Batch
 from headrace.transfer.ledger import Ledger
 
 log = logging.getLogger("headrace")
+
+LOANS_IN_BACKWARD = 4
 
 
 class Store:
@@ -48,7 +49,7 @@ class Store:
         self._current: Block | None = None
         self._entered: Sequence[Block] = ()
         self._entries = self._last = self._chain = 0
-        self._loans: deque[torch.Tensor] = deque(maxlen=4)
+        self._loans: list[torch.Tensor] = []
         self._has_exposed = False
 
     def __del__(self) -> None:
@@ -106,7 +107,7 @@ class Store:
 
     def interrupt(self) -> None:
         """Forget which block is in use, before weights are moved."""
-        self.leave()
+        self._entered, self.tiers.running = (), []
         self.experts.cancel()
         self._current = None
 
@@ -134,6 +135,7 @@ class Store:
     # Passes
 
     def begin_pass(self) -> None:
+        self._loans.clear()
         if self._has_exposed:
             for storage in list(self._weights):
                 storage.sync()
@@ -142,14 +144,16 @@ class Store:
             self.tiers.count_aliased()
             self.tiers.evict()
 
-    def enter(self, blocks: Sequence[Block]) -> None:
-        """A module with these blocks begins to run. Only speed depends on this, so it takes no lock."""
+    def enter(self, blocks: Sequence[Block]) -> int:
+        """A module with these blocks begins to run. Returns what `leave` takes. Neither needs the lock."""
         self._entered, self.tiers.running = blocks, []
         self._entries += 1
+        return len(self._loans)
 
-    def leave(self) -> None:
+    def leave(self, earlier_loans: int) -> None:
         self._entered, self.tiers.running = (), []
-        self._loans.clear()
+        if self._loans and len(self.threads) <= 1:
+            del self._loans[earlier_loans:]
 
     def keep_prefetching(self) -> None:
         """For a pass that is busy with something other than blocks in their order."""
@@ -248,6 +252,8 @@ class Store:
             self._has_exposed = True
         else:
             self._loans.append(lease)
+            if not self.threads:  # In backward no module returns.
+                del self._loans[:-LOANS_IN_BACKWARD]
 
     def note_moved(self, storage: LazyStorage, unpacked: bool) -> None:
         weight = self._weights[storage]

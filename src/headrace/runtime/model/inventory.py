@@ -309,9 +309,7 @@ def put(tensor: torch.Tensor, slots: list[Slot], value: torch.Tensor) -> None:
     """Make a model's tensor hold `value`. A parameter stays the same object, so ties and optimizers carry on."""
     if isinstance(tensor, nn.Parameter):
         cls = vars(tensor).get("_plain_class", type(tensor))
-        for name in OWN_ATTRIBUTES:
-            vars(tensor).pop(name, None)
-        torch_private.become(tensor, nn.Parameter(value, requires_grad=False))
+        torch_private.become(tensor, nn.Parameter(value, requires_grad=False), dropped=OWN_ATTRIBUTES)
         if issubclass(cls, nn.Parameter) and cls is not nn.Parameter and not inner_names(value):
             if isinstance(value, Lazy):
                 vars(tensor)["_plain_class"] = cls
