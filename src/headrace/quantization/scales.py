@@ -56,7 +56,7 @@ def fold_scales(
     extra = by_module(folded.keys() - own.keys())
     # Beside fp8 weights, one that its writer left in 16 bits may have a scale too.
     has_fp8 = any(plain[key].dtype in FP8 + WIDE and "scale" not in _name_of(key) for key in coded)
-    matches = []
+    matches: list[_Match] = []
     for key in (key for key in plain if key in folded and (key in coded or has_fp8)):
         with _refusing(where, key):
             matches += filter(None, [_match(key, plain, own, key in coded)])

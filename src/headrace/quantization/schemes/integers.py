@@ -66,9 +66,8 @@ def awq_or_gptq(found: Found) -> torch.Tensor:
     taken = 0xFFFFFFFF // ((1 << bits) - 1) if found.stated.zeros_less_one else 0
     columns = height * 32 // bits
     if _has_act_order(found, columns, found.block((rows, columns), (rows, count))[0]):
-        return _act_order(
-            found, (rows, columns), bits, count, *map(found.source, ("codes", "scales", "zeros")), taken=taken
-        )
+        codes, scales, zeros = map(found.source, ("codes", "scales", "zeros"))
+        return _act_order(found, (rows, columns), bits, count, codes, scales, zeros, taken)
     return _by_rows(found, columns, bits, None, partial(zeros_of_gptq, bits=bits, taken=taken))
 
 
