@@ -83,7 +83,7 @@ class Order(Generic[Item]):
         return passes[-1] != self._pass or (item in rest and rest.index(item) > len(rest) // 2)
 
     def _is_fork(self, item: Item) -> bool:
-        latest = self._turned_off.get(item, ())
+        latest: Sequence[int] = self._turned_off.get(item, ())
         return len(latest) == 2 and self._uses[item] - latest[0] < FORK_WINDOW
 
     def upcoming(self) -> Iterator[Item | None]:
