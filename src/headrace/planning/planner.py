@@ -62,14 +62,13 @@ class Planner:
         return Plan(device, self.blocks, tiers, below, dict(budgets), rings, scratch, dict(self.fixed))
 
     def _depth(self, budgets: Mapping[Tier, int]) -> int:
-        """Of the device's ring."""
-        needed = _bytes(
-            [block for block in self.blocks if block.running and block.uses and block.need is not Need.ROWS]
-        )
-        disk_feeds_a_gpu = (
-            Tier.VRAM in budgets and self.staged and not self.one_memory and needed > sum(budgets.values())
-        )
-        return SHALLOW if self.slow_disk or disk_feeds_a_gpu else DEEP
+        """Of the device's ring. A disk feeds a GPU unless the tiers hold a pass's weights beside a deep one."""
+        if self.slow_disk or Tier.VRAM not in budgets or self.one_memory or not self.staged:
+            return SHALLOW if self.slow_disk else DEEP
+        needed = [block for block in self.blocks if block.running and block.uses and block.need is not Need.ROWS]
+        least, room = self._rings_for(needed), budgets[Tier.VRAM]
+        beside = sum(good_rings(needed, least, room, room, DEEP)) + least.ordered + sum(self.fixed.values())
+        return SHALLOW if _bytes(needed) + beside > sum(budgets.values()) else DEEP
 
     def least_on_device(self) -> int:
         return self._unavoidable + min(_bytes(held) + self._cost(flowing) for held, flowing in self._choices)
