@@ -40,9 +40,6 @@ def refuse_unread(quantization: Any, name: str) -> None:
         )
 
 
-refuse_unless_fp8 = refuse_unread
-
-
 def widened_state(checkpoint: Checkpoint, quantization: Any) -> dict[str, Any]:
     """The checkpoint's tensors, with codes and their scales as packed weights."""
     refuse_unread(quantization, checkpoint.path)

@@ -27,7 +27,7 @@ def build(
     config = read_config(repository.folder / subfolder / "config.json")
     cls = _model_class(repository, config, arguments.pop("model_class", None))
     quantized = config.pop("quantization_config", None)
-    quantization.refuse_unless_fp8(quantized, repository.name)
+    quantization.refuse_unread(quantized, repository.name)
     variant = arguments.pop("variant", None)
     for name in ("config", "trust_remote_code", "use_safetensors", "low_cpu_mem_usage"):
         arguments.pop(name, None)
