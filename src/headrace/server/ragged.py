@@ -136,16 +136,25 @@ class Ragged:
         return ragged
 
     def _try(self) -> None:
-        """A sequence must get the same logits whether or not another is in the middle of it."""
-        whole, parted, other = (History(capacity=4) for _ in range(3))
-        size = self._config.vocab_size
-        ours, theirs = [size * n // 16 for n in (2, 3, 4, 5)], [size * n // 16 for n in (6, 7, 5)]
-        spans = [Span(whole, 0, ours), Span(parted, 0, ours[:3]), Span(other, 0, theirs), Span(parted, 3, ours[3:])]
-        expected, _, unlike, got = self.run(spans).float()
+        """A sequence must not notice another in the middle of it. Logits cannot tell, as in a deep model rounding alone
+        moves them by several percent. So the other one is all NaN, and positions are checked on the first layer's keys.
+        """
+
+        def poison(module: nn.Module, arguments: Any, embeddings: Tensor) -> Tensor:
+            return embeddings.index_fill(1, torch.tensor([3], device=embeddings.device), torch.nan)
+
+        whole, parted, other = (History(capacity=2) for _ in range(3))
+        token = [self._config.vocab_size // 8]
+        spans = [Span(whole, 0, 2 * token), Span(parted, 0, token), Span(other, 0, token), Span(parted, 1, token)]
+        with self._model.get_input_embeddings().register_forward_hook(poison):
+            is_poisoned = self.run(spans).isnan().any(-1).tolist()
         if not self._attended or len(self._attended) != len(whole.layers):
             raise NotImplementedError("it does not call each attention module once")
-        if not (got - expected).norm() <= 0.05 * (unlike - expected).norm():
+        if is_poisoned != [False, False, True, False]:
             raise NotImplementedError("its tokens mix outside attention")
+        expected, got = (history.layers[self._attended[0]][0].float() for history in (whole, parted))
+        if (got - expected).norm() > 0.01 * expected.norm():
+            raise NotImplementedError("it ignores position_ids")
         self.token_bytes = whole.nbytes // whole.capacity
 
     @torch.no_grad()
