@@ -52,6 +52,22 @@ def test_a_model_whose_tokens_mix_outside_attention_is_found_out():
     assert Ragged.of(model, Costs(model)) is None and model.config._attn_implementation == "sdpa"
 
 
+def test_a_model_that_ignores_positions_is_found_out():
+    model = tiny()
+    model.model.register_forward_pre_hook(
+        lambda module, args, kwargs: (args, kwargs | {"position_ids": torch.arange(kwargs["input_ids"].shape[1])[None]}),
+        with_kwargs=True,
+    )
+    assert Ragged.of(model, Costs(model)) is None
+
+
+def test_rounding_that_grows_with_depth_does_not_keep_a_model_from_the_batch():
+    model = tiny()
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(lambda module, arguments, out: out * (1 + 0.2 * torch.randn_like(out)))
+    assert Ragged.of(model, Costs(model))
+
+
 def test_a_request_joins_at_the_next_pass():
     model, prompts = tiny(), ["first", "second one", "x"]
     expected = [plain(model, prompt, 4) for prompt in prompts]
@@ -94,16 +110,19 @@ def test_a_prefix_is_not_computed_again(kind):
     assert cached[0] == 0 and min(cached[1:3]) >= len(prefix) - 16 and cached[3] <= 4
 
 
-def test_requests_that_come_together_compute_their_prefix_once():
+def test_requests_that_come_together_compute_their_prefix_once_and_hold_up_no_other():
     model, prefix = tiny(), "water " * 100
     with serving(model) as served, ThreadPoolExecutor() as pool, paused(model) as (gate, sizes):
         answers = [pool.submit(served.text, "x", 1)]
         until(lambda: sizes)
         answers += [pool.submit(served.text, prefix + ending, 2) for ending in "abc"]
         until(lambda: served.service.scheduler.load()["waiting"] == 3)
+        answers.append(pool.submit(served.text, "y", 1))
+        until(lambda: served.service.scheduler.load()["waiting"] == 4)
         gate.set()
         texts = [answer.result() for answer in answers]
-    assert sum(sizes) < len(prefix) + 10 and texts[1:] == [plain(model, prefix + ending, 2) for ending in "abc"]
+    assert sum(sizes) < len(prefix) + 10 and texts[1:4] == [plain(model, prefix + ending, 2) for ending in "abc"]
+    assert sizes[1] == len(prefix + "a") + len("y")
 
 
 def test_many_requests_in_a_small_cache_are_neither_lost_nor_mixed_up(monkeypatch):

@@ -77,8 +77,13 @@ class Batch:
 
         answers = sum(left(job) == 1 for job in self.running)
         room = min(self._most_in_pass, answers + BESIDE_ANSWERS) if answers else self._most_in_pass
-        while self.waiting and len(self.running) < MOST_RUNNING and self._admit(self.waiting[0]):
-            self.waiting.popleft()
+        for job in list(self.waiting):
+            if len(self.running) == MOST_RUNNING:
+                break
+            if not self._would_repeat(job):
+                if not self._admit(job):
+                    break
+                self.waiting.remove(job)
         spans = {}
         for job in sorted(self.running, key=left):  # A short prompt need not wait for a long one.
             if count := min(left(job), room):
@@ -88,9 +93,7 @@ class Batch:
         return spans
 
     def _admit(self, job: TextJob) -> bool:
-        """False if it has to wait."""
-        if self._would_repeat(job):
-            return False
+        """False if it has to wait for memory."""
         capacity = self._capacity(job)
         try:
             nbytes, others = capacity * self._ragged.token_bytes, self.running.values()
