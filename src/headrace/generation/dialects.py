@@ -27,11 +27,11 @@ def _tags(opening: str, closing: str, tag: str) -> dict[str, Any]:
 
 _TOOL_CALLS = {
     # gpt-oss
-    "to=functions.": _json(rf"to=functions\.{_NAME}(?:[ <].*?)??<\|message\|>", r"<\|call\|>", **_NAMED),
-    # Qwen3.5, Qwen3-Coder, Nemotron
+    "<|channel|>commentary": _json(rf"to=functions\.{_NAME}(?:[ <].*?)??<\|message\|>", r"<\|call\|>", **_NAMED),
+    # Qwen3.5, Qwen3-Coder, Nemotron, Seed-OSS
     "<parameter=": _tags(
-        rf"\s*<tool_call>\s*<function={_NAME}>",
-        r"</function>\s*</tool_call>",
+        rf"\s*(?:<tool_call>|<seed:tool_call>)\s*<function={_NAME}>",
+        r"</function>\s*(?:</tool_call>|</seed:tool_call>)",
         r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>",
     ),
     # GLM
@@ -47,19 +47,23 @@ _TOOL_CALLS = {
         content_args={"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
         **_NAMED,
     ),
+    # MiniMax, whose calls are not JSON although they have the next marker
+    "<invoke ": None,
     # Qwen2.5, Qwen3, Hermes, SmolLM3, Granite 4
     "<tool_call>": _json(r"\s*<tool_call>", "</tool_call>"),
     # Granite 3, whose small models leave the bars out
-    "<|tool_call|>": _json(r"\s*<\|?tool_call\|?>"),
+    "<|tool_call|>": _json(r"\s*(?:<\|tool_call\|>|<tool_call>)"),
     # Mistral, newer and older
     "[ARGS]": _json(rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]", r"(?=\[TOOL_CALLS\])", **_NAMED),
     "[TOOL_CALLS]": _json(r"\[TOOL_CALLS\]"),
     # Llama 3
-    "ipython": _json(
+    '"parameters": dictionary': _json(
         rf'^\s*\{{\s*(?:"type":\s*"function",\s*)?"name":\s*"{_NAME}",\s*"parameters":', r"\}\s*\Z", **_NAMED
     ),
 }
-"""By marker. The first that a chat template has is the one."""
+"""By marker. The first that a chat template has is the one. A special token reaches the parser only if a pattern
+spells it out whole.
+"""
 
 _REASONING = {"<|channel>thought": "<channel|>", "[THINK]": "[/THINK]", "<seed:think>": "</seed:think>"}
 """Besides <think>."""

@@ -26,7 +26,8 @@ class Reply:
     def __init__(self, tokenizer: Any, stops: Sequence[str] = (), after: Sequence[int] = ()) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         added = getattr(tokenizer, "added_tokens_decoder", {})
-        self._hidden = {number: token.content for number, token in added.items() if token.special}
+        special = {number: token.content for number, token in added.items() if token.special}
+        self._hidden = {number: text for number, text in special.items() if not any(text in stop for stop in stops)}
         self._shown, self._pending = [token for token in after if token not in self._hidden][-4:], list[int]()
         self._held = ""
         self.stopped = False
