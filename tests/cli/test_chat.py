@@ -1,5 +1,6 @@
 """`headrace run` for text: piped input, settings, the turns of a chat, long prompts, images and sound."""
 
+import io
 import json
 import signal
 import sys
@@ -15,7 +16,7 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 from server.serving import LINEAR, byte_tokenizer, plain, tiny, vision_model
 
-from headrace.cli import chat, terminal
+from headrace.cli import chat, messages, terminal
 from headrace.generation import memory, speech
 from headrace.generation.text import Conversation
 
@@ -40,7 +41,15 @@ def test_piped_text_follows_the_prompt(tmp_path):
     expected = plain(model, "Sum up\n\n  café\nau lait", 12, suppress_tokens=(unprintable := list(range(94, 257))))
     common = (*SHORT, "--set", f"suppress_tokens={unprintable}")
     assert answer(tmp_path, "Sum up", *common, stdin="  café\r\nau lait\r\n".encode("utf-16")) == expected + "\n"
-    assert answer(tmp_path, "-", *common, stdin="\ufeffSum up\n\n  café\nau lait\n") == expected + "\n"
+    assert answer(tmp_path, "-", *common, stdin="\ufeff \nSum up\n\n\ufeff  café\nau lait \n") == expected + "\n"
+    assert "standard input is empty" in refusal(tmp_path, "-")
+    assert "100,000 characters" in refusal(tmp_path, "a" * 100_000)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_piped_chat_is_read_as_editors_save_it(encoding, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("café 上\r\n\r\nmore\rend".encode(encoding))))
+    assert list(messages.read()) == ["café 上", "more", "end"]
 
 
 def test_a_system_prompt_and_the_switch_for_thinking(model, folder):
@@ -76,10 +85,10 @@ def test_a_full_context_is_said_and_the_chat_goes_on(model, folder):
 
 
 def test_the_editor_edits_and_takes_a_paste_whole():
-    keys = ["ab\x1b[Dx\r", "\x1b[200~one\r\ntwo\x1b[201~\r", "dropped\x03", "\x04"]
+    keys = ["ab\x1b[Dx\r", "\x1b[200~one\r\ntwo\x1b[201~\r", "dropped\x03", "/exit\r", "/clear\r", "\x04"]
     with create_pipe_input() as keyboard, create_app_session(keyboard):
         keyboard.send_text("".join(keys))
-        assert list(terminal._typed()) == ["axb", "one\ntwo"]
+        assert list(messages._typed()) == ["axb", "one\ntwo", "/clear"]
 
 
 def test_ctrl_c_stops_the_answer_and_the_chat_remembers_it(model, folder, monkeypatch):
@@ -93,7 +102,7 @@ def test_ctrl_c_stops_the_answer_and_the_chat_remembers_it(model, folder, monkey
             signal.raise_signal(signal.SIGINT)
 
     said = []
-    monkeypatch.setattr(terminal, "turns", turns)
+    monkeypatch.setattr(messages, "read", turns)
     monkeypatch.setattr(terminal, "out", out)
     monkeypatch.setattr(chat, "sys", type("Terminal", (), {"stdin": type("In", (), {"isatty": lambda: True})}))
     first, second = answer(folder, *SHORT).splitlines()
@@ -138,7 +147,10 @@ def test_a_vision_model_sees_the_image(tmp_path):
     model.generation_config.suppress_tokens = list(range(94, 258))
     model.save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
-    (image := Image.new("RGB", (8, 8), "red")).save(tmp_path / "a.png")
+    transparent, image = Image.new("RGBA", (8, 8)), Image.new("RGB", (8, 8), "white")
+    for picture in (transparent, image):
+        picture.paste("red", (0, 0, 2, 2))
+    transparent.save(tmp_path / "a.png")
     tokens = model.generate(**processor(text="<image>what|", images=image, return_tensors="pt"), max_new_tokens=12)
     assert answer(tmp_path, "what", *SHORT, "--image", tmp_path / "a.png") == processor.decode(tokens[0, -12:]) + "\n"
 

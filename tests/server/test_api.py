@@ -124,6 +124,7 @@ def test_reasoning_and_tool_calls_are_set_apart(served):
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"grammar": "root ::= 'a'"}, "grammar"),
         ({"tools": [WEATHER], "tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "schema. Send false"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
         ({"temperature": -1}, "temperature"),
         ({"max_tokens": 10**9}, "1,024 tokens"),

@@ -55,7 +55,10 @@ def test_a_model_whose_tokens_mix_outside_attention_is_found_out():
 def test_a_model_that_ignores_positions_is_found_out():
     model = tiny()
     model.model.register_forward_pre_hook(
-        lambda module, args, kwargs: (args, kwargs | {"position_ids": torch.arange(kwargs["input_ids"].shape[1])[None]}),
+        lambda module, args, kwargs: (
+            args,
+            kwargs | {"position_ids": torch.arange(kwargs["input_ids"].shape[1])[None]},
+        ),
         with_kwargs=True,
     )
     assert Ragged.of(model, Costs(model)) is None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from headrace.cli import terminal
+from headrace.cli import messages, terminal
 from headrace.cli.meter import Meter
 from headrace.cli.ranks import Alone
 from headrace.generation.memory import Memory
@@ -38,10 +38,10 @@ class Chat:
         self._has_begun = self._is_thinking = False
 
     def converse(self, team: Alone) -> None:
-        turns = terminal.turns()
+        turns = messages.read()
         can_interrupt = sys.stdin.isatty() and not team.options  # The other ranks would not know.
-        while (message := team.agree(lambda: next(turns, None))) is not None and message.lower() != "/bye":
-            if message.lower() == "/clear":
+        while (message := team.agree(lambda: next(turns, None))) is not None and message.lower() != messages.BYE:
+            if message.lower() == messages.CLEAR:
                 self._conversation.clear()
                 terminal.note("The chat starts anew.")
                 continue

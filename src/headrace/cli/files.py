@@ -8,6 +8,7 @@ import re
 import stat
 import sys
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -42,16 +43,34 @@ def parse_lora(text: str) -> Lora:
     return Lora(source, scale, component)
 
 
-def read_text(name: str, what: str) -> str:
-    """A file as editors save it, in UTF-8 or UTF-16 and with any line ends. "-" is standard input."""
+def _decode(data: bytes, what: str, first_line: int = 1) -> str:
+    """Text as editors save it, in UTF-8 or UTF-16 and with any line ends."""
     try:
-        data = sys.stdin.buffer.read() if name == "-" else Path(os.path.expanduser(name)).read_bytes()
-        return io.StringIO(data.decode(json.detect_encoding(data)), newline=None).read()
+        text = io.StringIO(data.decode(json.detect_encoding(data)), newline=None).read()
+    except UnicodeDecodeError as error:
+        line = first_line + data.count(b"\n", 0, error.start)
+        raise OptionError(f"{what}: line {line} is not Unicode text. Save the file as UTF-8.") from error
+    return text.replace("\ufeff", "")  # Files that were joined have a byte order mark in the middle.
+
+
+def _read_text(name: str, what: str) -> str:
+    try:
+        return _decode(sys.stdin.buffer.read() if name == "-" else Path(os.path.expanduser(name)).read_bytes(), what)
     except OSError as error:
         raise OptionError(f"{what} cannot be read ({error.strerror}).") from error
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise OptionError(f"{what}: line {line} is not Unicode text. Save the file as UTF-8.") from error
+
+
+def read_stdin() -> str:
+    """Without the blank lines before it and the space after it. The first line keeps its indent."""
+    return re.sub(r"\A\s*\n", "", _read_text("-", "Standard input").rstrip())
+
+
+def piped_lines() -> Iterator[str]:
+    """Each as soon as it has come, since the program that writes may wait for the answer."""
+    for number, data in enumerate(sys.stdin.buffer, 1):
+        if not json.detect_encoding(data).startswith("utf-8"):  # In UTF-16, that byte need not end a line.
+            data += sys.stdin.buffer.read()
+        yield from _decode(data, "Standard input", number).split("\n")
 
 
 def read_piped() -> str:
@@ -64,15 +83,14 @@ def read_piped() -> str:
     hint = threading.Timer(3, terminal.note, ["Waiting for standard input to end. If there is none, add </dev/null."])
     hint.start()
     try:
-        return read_text("-", "Standard input").strip("\n")
+        return read_stdin()
     finally:
         hint.cancel()
 
 
 def read_prompts(name: str) -> dict[int, str]:
-    """The lines that are not blank, by number."""
-    # Files that were joined have a byte order mark in the middle.
-    lines = (line.removeprefix("\ufeff").strip() for line in read_text(name, f"--prompts {name}").split("\n"))
+    """The lines that are not blank, by number. "-" is standard input."""
+    lines = (line.strip() for line in _read_text(name, f"--prompts {name}").split("\n"))
     if prompts := {number: line for number, line in enumerate(lines, 1) if line}:
         return prompts
     raise OptionError(f"--prompts {name} has no prompts. Write one on each line.")

@@ -93,7 +93,11 @@ def _outputs(inputs: outputs.Inputs, output: str | None, report: str | None) -> 
 
 
 def _prompt(argument: str) -> str:
-    return files.read_text("-", "Standard input").strip() if argument == "-" else shared.as_text(argument)
+    if argument != "-":
+        return shared.as_text(argument)
+    if text := files.read_stdin():
+        return text
+    raise OptionError("The prompt is -, but standard input is empty. Pipe some text to the command.")
 
 
 def _image(name: str) -> Path:

@@ -98,10 +98,13 @@ def _media(processor: Any, session: Session, options: TextOptions) -> list[dict[
     if session.prompts:
         shared.refuse({"image": session.images, "audio": options.audio}, "one prompt or a chat, not for --prompts")
     parts: list[dict[str, Any]] = []
-    if session.images:
-        from headrace.generation.images import open_image
+    for file in session.images:
+        from PIL import Image
 
-        parts += [{"type": "image", "image": open_image(path)} for path in session.images]
+        from headrace.generation.vision import as_seen
+
+        with Image.open(file) as image:
+            parts.append({"type": "image", "image": as_seen(image)})
     if path := options.sound_file():
         from headrace.generation.speech import read_sound
 

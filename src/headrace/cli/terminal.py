@@ -1,4 +1,4 @@
-"""Reading and printing. Whatever a model, a file or a user wrote reaches the terminal as text and nothing else."""
+"""Printing. Whatever a model, a file or a user wrote reaches the terminal as text and nothing else."""
 
 import re
 import signal
@@ -67,32 +67,6 @@ def progress() -> Iterator[Callable[[str, float], None]]:
     finally:
         if line:
             print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
-
-
-def turns() -> Iterator[str]:
-    """The user's side of a chat: messages from a terminal, or lines from a pipe."""
-    piped = (line.decode(sys.stdin.encoding, "replace").removeprefix("\ufeff") for line in sys.stdin.buffer)
-    return (turn for message in (_typed() if sys.stdin.isatty() else piped) if (turn := message.strip()))
-
-
-def _typed() -> Iterator[str]:
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.key_binding import KeyBindings
-    from prompt_toolkit.output import create_output
-
-    keys = KeyBindings()
-    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    # The history stays in memory, as what people ask is their own business.
-    editor: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(sys.stderr))
-    note("Enter sends, and Alt-Enter adds a line. Ctrl-C stops an answer. /clear starts anew, and /bye ends the chat.")
-    while True:
-        note("")
-        try:
-            yield editor.prompt().encode(errors="replace").decode()
-        except KeyboardInterrupt:  # It drops what has been typed.
-            continue
-        except EOFError:
-            return
 
 
 @contextmanager

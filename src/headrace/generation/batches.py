@@ -8,7 +8,7 @@ import torch
 
 from headrace.errors import OptionError
 from headrace.generation.memory import Memory, MemoryFullError
-from headrace.generation.prompts import Template, end_tokens, length_limit
+from headrace.generation.prompts import Template, check_characters, context_length, end_tokens, length_limit
 from headrace.generation.text import Opening
 from headrace.generation.writer import AHEAD, generate
 
@@ -37,6 +37,7 @@ def requests(
     """`prompts` are by line number."""
     for line, prompt in prompts.items():
         try:
+            check_characters(len(prompt), context_length(model))
             tokens = opening.encode(template, opening.extend([], prompt)).tokens
             yield Request(line, prompt, tokens, length_limit(model, len(tokens), max_new_tokens))
         except OptionError as error:

@@ -12,6 +12,7 @@ from transformers import ProcessorMixin
 from headrace.errors import OptionError
 
 DEFAULT_MAX_NEW_TOKENS = 2048  # Where the model sets no limit: transformers' own 20 would cut off any answer.
+CHARACTERS_PER_TOKEN = 20  # At most. Prose has about four.
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 Message = dict[str, Any]
@@ -99,6 +100,12 @@ def _text(message: Message) -> str:
 def context_length(model: Any) -> int | None:
     length = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
     return length if length and length > 0 else None
+
+
+def check_characters(count: int, most_tokens: int | None) -> None:
+    """Refuses text that is far too long before it is tokenized, which takes hundreds of bytes for each character."""
+    if most_tokens and count > CHARACTERS_PER_TOKEN * most_tokens:
+        raise ContextFullError(f"The prompt has {count:,} characters, and there is room for {most_tokens:,} tokens.")
 
 
 def end_tokens(model: Any) -> list[int]:

@@ -8,7 +8,15 @@ import torch
 
 from headrace.errors import OptionError
 from headrace.generation.memory import Memory
-from headrace.generation.prompts import Message, Prompt, Template, context_length, end_tokens, length_limit
+from headrace.generation.prompts import (
+    Message,
+    Prompt,
+    Template,
+    check_characters,
+    context_length,
+    end_tokens,
+    length_limit,
+)
 from headrace.generation.replies import Piece, joined, reply_to
 from headrace.generation.writer import Listener, Writer
 from headrace.integrations.transformers.assisted import has_draft
@@ -107,6 +115,7 @@ class Conversation(Listener):
 
         An answer that fails is remembered as far as it went. If it never began, the message is forgotten.
         """
+        check_characters(len(message), context_length(self._model))
         template, messages = self._template, self._opening.extend(self._messages, message)
         prompt = self._opening.encode(template, messages)
         what = "chat" if self._messages else "prompt"

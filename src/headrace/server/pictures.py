@@ -19,7 +19,9 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
 def decode(urls: Sequence[str]) -> list[Any]:
-    from PIL import Image, ImageOps
+    from PIL import Image
+
+    from headrace.generation.vision import as_seen
 
     if len(urls) > MOST_IMAGES:
         raise ApiError(400, f"A request may have {MOST_IMAGES} images, and this one has {len(urls)}.", "messages")
@@ -32,7 +34,7 @@ def decode(urls: Sequence[str]) -> list[Any]:
             with Image.open(io.BytesIO(base64.b64decode(data)), formats=FORMATS) as image:
                 if (pixels := pixels + image.width * image.height) > MOST_PIXELS:
                     raise Image.DecompressionBombError
-                images.append(ImageOps.exif_transpose(image).convert("RGB"))
+                images.append(as_seen(image))
         except Image.DecompressionBombError:
             raise ApiError(400, f"The images of a request may have {MOST_PIXELS:,} pixels.", "messages") from None
         except (OSError, ValueError, SyntaxError):

@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.errors import OptionError
 from headrace.generation import dialects
-from headrace.generation.prompts import ContextFullError, Prompt, Template, end_tokens
+from headrace.generation.prompts import Prompt, Template, check_characters, end_tokens
 from headrace.generation.replies import ChatReply, Reply
 from headrace.server import pictures
 from headrace.server.errors import ApiError
@@ -14,9 +14,6 @@ from headrace.server.jobs import TextJob
 from headrace.server.sampling import Sampling, check_tokens
 from headrace.server.scheduler import TextScheduler
 from headrace.server.schema import ChatBody, CompletionBody, Message, TextBody
-
-CHARACTERS_PER_TOKEN = 20
-"""Text with more than this for each token of the context is refused unread. Prose has about four."""
 
 
 def image_urls(body: ChatBody) -> list[str]:
@@ -34,7 +31,7 @@ class Requests:
                 raise ApiError(400, "Send each prompt in a request of its own. They will share passes.", "prompt")
             given = given[0]
         if isinstance(given, str):
-            self._check_length(len(given))
+            check_characters(len(given), self._scheduler.most_tokens)
         prompt = self._template.plain(given) if isinstance(given, str) else Prompt(given)
         check_tokens(prompt.tokens, self._model, "The prompt")
         after = [] if self._model.config.is_encoder_decoder else prompt.tokens
@@ -49,7 +46,7 @@ class Requests:
             raise ApiError(400, "This model's chat template has no tools, or none in a form that is known.", "tools")
         if (urls := image_urls(body)) and not template.takes("image"):
             raise ApiError(400, "This model takes no images.", "messages")
-        self._check_length(sum(map(_characters, body.messages)) + len(json.dumps(tools)))
+        check_characters(sum(map(_characters, body.messages)) + len(json.dumps(tools)), self._scheduler.most_tokens)
         images = pictures.decode(urls) if urls else []
         messages = [self._message(message, images) for message in body.messages]
         prompt = template.chat(messages, **({"tools": tools} if tools else {}), **self._thinking(body))
@@ -63,10 +60,6 @@ class Requests:
     def _job(self, body: TextBody, prompt: Prompt, asked: int | None, reply: Reply, one_call: bool = False) -> TextJob:
         limit = self._scheduler.limit(len(prompt.tokens), asked, bool(prompt.media))
         return TextJob(prompt, limit, Sampling(body, self._model), reply, end_tokens(self._model), one_call)
-
-    def _check_length(self, characters: int) -> None:
-        if characters > CHARACTERS_PER_TOKEN * (most := self._scheduler.most_tokens):
-            raise ContextFullError(f"The prompt has {characters:,} characters, and a request may have {most:,} tokens.")
 
     def _message(self, message: Message, images: list[Any]) -> dict[str, Any]:
         """Only text and decoded images reach the template: a processor would fetch an address or open a path."""

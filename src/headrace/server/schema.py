@@ -9,6 +9,10 @@ from headrace.server.errors import ApiError
 
 _HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_prompt"}
 _HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "keep_alive"}
+_REASONS = {
+    "strict": "Nothing holds the model to a schema. Send false, or leave it out",
+    "tool_choice": 'A call cannot be forced. Send "auto" or "none"',
+}
 
 
 def _listed(value: Any) -> Any:
@@ -41,7 +45,8 @@ class Body(Part):
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             where = ".".join(map(str, first["loc"]))
-            raise ApiError(400, f"{where or 'The body'}: {first['msg']}.", where or None) from None
+            reason = _REASONS.get(where.rpartition(".")[2], first["msg"])
+            raise ApiError(400, f"{where or 'The body'}: {reason}.", where or None) from None
         for name, value in (body.model_extra or {}).items():
             if name not in _HARMLESS and value not in cls.NEUTRAL.get(name, ()):
                 only = f", but for {json.dumps(cls.NEUTRAL[name][0])}" if name in cls.NEUTRAL else ""
@@ -112,7 +117,6 @@ class Definition(Part):
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
     strict: Literal[False] = Field(False, exclude=True)
-    """Nothing holds the model to a schema."""
 
 
 class Tool(Part):
