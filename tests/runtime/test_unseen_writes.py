@@ -87,6 +87,15 @@ def test_what_shares_a_weight_does_so_for_as_long_as_it_lives(pair, share):
     pair.agree()
 
 
+def test_a_storage_that_is_kept_stays_the_weights(pair):
+    pair = pair()
+    storages = [model.layers[2].up.weight.untyped_storage() for model in pair]
+    pair.agree()
+    for storage in storages:
+        storage.fill_(0)
+    pair.agree()
+
+
 def test_a_flat_buffer_stays_the_weights_and_counts(pair):
     pair, flats = pair(), []
     for model in pair:

@@ -60,9 +60,8 @@ class Placeholder(Lazy):
             return _OVERRIDDEN.get(func, func)(*args, **kwargs)
 
 
-_OVERRIDDEN = {
-    getattr(torch.Tensor, name): getattr(Lazy, name) for name in ("data_ptr", "untyped_storage", "numpy", "tolist")
-}
+_OWN_METHODS = {"data_ptr", "const_data_ptr", "untyped_storage", "numpy", "tolist"}.intersection(dir(torch.Tensor))
+_OVERRIDDEN = {getattr(torch.Tensor, name): getattr(Lazy, name) for name in _OWN_METHODS}
 """For calls such as `torch.Tensor.data_ptr(weight)`."""
 
 

@@ -76,8 +76,10 @@ class Lazy(torch.Tensor):
     def data_ptr(self) -> int:
         return self._addressable().data_ptr()
 
+    const_data_ptr = data_ptr
+
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self._addressable().untyped_storage()
+        return self._addressable().untyped_storage()[:]  # type: ignore[no-any-return]  # A slice counts as a lease.
 
     @never_compiled
     def lend(self) -> torch.Tensor:

@@ -135,6 +135,7 @@ class Store:
     # Passes
 
     def begin_pass(self) -> None:
+        self._order.begin_pass()
         self._loans.clear()
         if self._has_exposed:
             for storage in list(self._weights):
