@@ -280,3 +280,12 @@ def test_a_lora_on_the_experts_reads_only_the_picked_also_in_training(device, tm
     same(*gradients)
     assert handle.stats().bytes_read - read < size / 3
     assert max(handle.stats().peak_ram_bytes, handle.stats().peak_vram_bytes) <= 3_000_000
+
+
+def test_experts_that_are_in_no_file_need_no_larger_budget(twins):
+    pair = twins(KINDS["grouped"], budget=1.0, loaded=True)
+    for model in pair:
+        model.layers[1].up.data[2].mul_(2)
+    pair.handle.resize(ram=6 * LAYER, vram=6 * LAYER)
+    assert route(pair, [2, 5]) < 16
+    assert route(twins(KINDS["grouped"], budget=6 * LAYER, loaded=True), [2, 5]) < 16

@@ -153,3 +153,15 @@ def test_copies_of_a_packed_weight_are_their_own(packed):
         written.numpy()[:9] = 0
         results.append((x @ on_cpu.t(), x.double() @ written.t()))
     torch.testing.assert_close(*results)
+
+
+def test_a_call_in_the_middle_of_a_save_changes_nothing(packed):
+    model, _, _ = packed(LAYER)
+    x, handle = torch.randn(2, WIDTH).to(model.head.weight.device), headrace.handle(model)
+    with torch.no_grad():
+        expected, reads = model(x), handle.plan.disk_bytes_per_pass
+        storages = [value.untyped_storage() for value in model.state_dict().values()]
+        same(model(x), expected)
+        del storages
+        same(model(x), expected)
+    assert handle.plan.disk_bytes_per_pass == reads and handle.stats().peak_ram_bytes <= LAYER

@@ -34,8 +34,9 @@ class Proposal:
     plan: Plan
 
     def spill_first(self) -> None:
-        tiers = self.plan.tiers
-        self.inventory.spill(weight for weight in self.inventory.weights if tiers.get(weight.name) is Tier.DISK)
+        for weight in self.inventory.weights:
+            if self.plan.tiers.get(weight.name) is Tier.DISK:
+                self.inventory.spill(weight)
 
 
 def survey(
@@ -46,6 +47,7 @@ def survey(
     selection: Selection,
     known_tables: Mapping[LazyStorage, Table],
     routed: Container[int],
+    spill_tables: bool = False,
 ) -> Proposal:
     store, budgets, weights = governor.store, governor.budgets, inventory.weights
     earlier = {weight.name: weight for weight in store.weights}
@@ -63,7 +65,8 @@ def survey(
 
     # A model that fits runs its own kernels on whole weights, unless it would have to dequantize them.
     candidates = [weight for weight in weights if weight.storage.packed or budgets.weights > room[budgets.top]]
-    tables, more_tables = find_tables(found, candidates, known_tables, store.used_whole)
+    spill = inventory.spill if spill_tables else None
+    tables, more_tables = find_tables(found, candidates, known_tables, store.used_whole, spill)
     partial = {weight: table.rows for weight, table in tables.items()}
     for weight, rows in partial.items():
         for row in rows:
@@ -90,6 +93,8 @@ def survey(
     try:
         return cut(0, whole_if_compiled=False)
     except BudgetError as error:
+        if more_tables and not spill_tables:  # They need far less room once they are in a file.
+            return survey(roots, found, inventory, governor, selection, known_tables, routed, spill_tables=True)
         reasons = [f"{each.name!r} is needed whole" for each in weights if each.storage in store.used_whole][:1]
         reasons += [f"{each.name!r} is to stay on the device" for each in weights if each.keep][:1]
         store.used_whole.clear()  # The next call may not need them so.

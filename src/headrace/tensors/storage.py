@@ -7,7 +7,7 @@ A `LazyStorage` is to lazy tensors what a storage is to ordinary ones. Its bytes
     data     the device, in one of the ways that `State` lists.
 
 Whoever needs the bytes takes a lease, which is a tensor. They stay on the device for as long as it, or a view of it,
-is alive. Only this class changes these fields. A storage under a budget has an `Owner`, which decides when.
+is alive. Only this class changes these three. A storage under a budget has an `Owner`, which decides when.
 """
 
 import weakref
@@ -305,7 +305,7 @@ class LazyStorage:
 
     def _lease_unpacked(self) -> torch.Tensor:
         if self._exposed is not None:
-            self.sync()
+            self._take_back(self._exposed, will_write=True)
         owner = self.owner()
         if not self.packed and owner and (self.data is None or owner.is_running):
             return self.lease()[0]
@@ -404,14 +404,15 @@ class LazyStorage:
     def _matches(self, data: torch.Tensor) -> bool:
         return self._checksum is not None and torch.equal(self._checksum.cpu(), lending.checksum(data).cpu())
 
-    def _take_back(self, exposed: torch.Tensor) -> None:
+    def _take_back(self, exposed: torch.Tensor, will_write: bool = False) -> None:
+        """While its user only reads, as a save in another thread does, it stays a copy that is looked at again."""
         if mapping.is_mapped(exposed):
             assert self.source is not None
             written = mapping.was_written(exposed, self.source)
         else:
             written = not self._matches(exposed)
         in_use, is_here = torch_private.is_shared(exposed), exposed.device == self.device
-        if written or (in_use and is_here):
+        if written or (will_write and in_use and is_here):
             self.mark_dirty()
             self._move_to(exposed if is_here else window(exposed.clone(), 0, len(exposed)), State.BORROWED)
             self._lent = is_here

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from itertools import zip_longest
 
 from torch import nn
@@ -22,8 +22,12 @@ def find_tables(
     weights: Sequence[Weight],
     known: Mapping[LazyStorage, Table],
     used_whole: Container[LazyStorage],
+    spill: Callable[[Weight], object] | None = None,
 ) -> tuple[dict[Weight, Table], bool]:
-    """The tables among these weights, and whether there would be more once their weights are in a file."""
+    """The tables among these weights, and whether there would be more once their weights are in a file.
+
+    `spill` puts them there now.
+    """
     tensors = {tensor.slots[0]: tensor for tensor in found}
     tables: dict[Weight, Table] = {}
     by_module: defaultdict[int, list[ExpertStack]] = defaultdict(list)
@@ -33,7 +37,9 @@ def find_tables(
         kind, count = _kind(tensor) if len(tensor.slots) == len(weight.slots) else (None, 0)
         if kind is None or weight.keep or weight.stream or storage in used_whole:
             continue
-        source = storage.snapshot()
+        if storage.snapshot() is None and spill:
+            spill(weight)
+        source = storage.source
         more |= source is None
         if source is None or source.nbytes != tensor.nbytes or not source.slice(0, source.nbytes // count):
             continue

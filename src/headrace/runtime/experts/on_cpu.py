@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from headrace.backends import Backend
-from headrace.quantization import products
 from headrace.quantization.matrix import Matrix
+from headrace.runtime.experts.tables import multiply_packed
 from headrace.tensors.layout import CPU, Layout, empty_bytes
 from headrace.tensors.storage import LazyStorage
 
@@ -52,18 +52,17 @@ def multiply(
 ) -> torch.Tensor:
     """Each expert, from its copy in RAM, on its range of the tokens. Other rows of the result are not written."""
     out = tokens.new_empty(len(tokens), layout.shape[1])
-    fused: dict[int, tuple[Matrix, list[Any]]] = {}
+    fused: list[Any] = []
     for storage, matrix, start, end in experts:
         data = storage.host
         assert data is not None
         if matrix:
-            fused.setdefault(id(matrix), (matrix, []))[1].append((data, start, end))
+            fused.append((matrix, data, start, end))
             continue
         if storage.packed:
             storage.packed.packing.dequantize(data, data := empty_bytes(storage.nbytes, CPU))
         torch.mm(tokens[start:end], layout.view(data), out=out[start:end])
-    for matrix, parts in fused.values():
-        products.grouped_linear(tokens, matrix, parts, out)
+    multiply_packed(tokens, fused, out)
     return out
 
 

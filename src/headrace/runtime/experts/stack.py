@@ -7,11 +7,10 @@ from typing import Any
 import torch
 
 from headrace import torch_private
-from headrace.quantization import products
 from headrace.quantization.matrix import Matrix
 from headrace.quantization.packed import packed_form
 from headrace.runtime.experts import on_cpu
-from headrace.runtime.experts.tables import Adapt, Table
+from headrace.runtime.experts.tables import Adapt, Table, multiply_packed
 from headrace.runtime.model.blocks import Block
 from headrace.runtime.model.weights import Weight
 from headrace.tensors.layout import Layout, empty_bytes
@@ -45,7 +44,6 @@ class ExpertStack(Table):
         self._guessed_right = 1.0
         self._expected: tuple[list[int], frozenset[int]] | None = None
         """The picks that an earlier stack has prepared for, and those of them that the CPU computes."""
-        self._matrices: dict[Layout, dict[int, Matrix | None]] = {}
         for row in range(count):
             piece = self.piece(row)
             if isinstance(piece, Stored) and dtype.itemsize < 4:
@@ -108,15 +106,14 @@ class ExpertStack(Table):
         product: Product,
         adapt: Adapt | None,
     ) -> None:
-        fused: dict[int, tuple[Matrix, list[Any]]] = {}
+        fused: list[Any] = []
         for row in rows:
             start, end = groups[row]
             if adapt is None and (matrix := self._matrix(row, layout)):
-                fused.setdefault(id(matrix), (matrix, []))[1].append((self.rows[row].storage.data, start, end))
+                fused.append((matrix, self.rows[row].storage.data, start, end))
             else:
                 product(tokens[start:end], layout.view(self._values(row, adapt)), out[start:end])
-        for matrix, parts in fused.values():
-            products.grouped_linear(tokens, matrix, parts, out)
+        multiply_packed(tokens, fused, out)
 
     def _multiply_on_cpu(self, tokens: torch.Tensor, layout: Layout, groups: Groups, out: torch.Tensor) -> None:
         experts = [(self.rows[row].storage, self._matrix(row, layout), *groups[row]) for row in groups]
@@ -125,13 +122,8 @@ class ExpertStack(Table):
         out.index_copy_(0, places.to(out.device, non_blocking=True), results.to(out.device, non_blocking=True))
 
     def _matrix(self, row: int, layout: Layout) -> Matrix | None:
-        """Equal ones are the same object, for which the kernels prepare once."""
-        known = self._matrices.setdefault(layout, {})
-        if row not in known:
-            packed = self.rows[row].storage.packed if self.store.fused else None
-            matrix = packed.packing.matrix(layout.t()) if packed else None
-            known[row] = matrix and _matrices.setdefault(matrix, weakref.ref(matrix))()
-        return known[row]
+        packed = self.rows[row].storage.packed
+        return packed.matrix(layout.t()) if packed and self.store.fused else None
 
     def _values(self, row: int, adapt: Adapt | None) -> torch.Tensor:
         """Of an expert that has arrived."""
@@ -212,6 +204,3 @@ class ExpertStack(Table):
         following._guess = scores.topk(min(int(count * GUESSED_SHARE), most, following.count)).indices.tolist()
         guess = following._guess if following._guessed_right >= GOOD_GUESSES else []
         return [(stack.name, stack.blocks(guess)) for stack in stacks]
-
-
-_matrices: weakref.WeakKeyDictionary[Matrix, weakref.ref[Matrix]] = weakref.WeakKeyDictionary()

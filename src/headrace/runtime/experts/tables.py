@@ -5,12 +5,13 @@ in any other way is loaded whole, and is an ordinary weight from then on.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from headrace.quantization import products
+from headrace.quantization.matrix import Matrix
 from headrace.runtime.memory.store import Store
 from headrace.runtime.model.weights import Weight
 from headrace.tensors.layout import CPU, Layout, empty_bytes, runs_of
@@ -110,3 +111,14 @@ def table_of(tensor: Any) -> tuple[Table, Adapt | None] | None:
     if len(shape) < 2 or dtype != table.dtype or offset:
         return None
     return (table, link.adapt) if (shape[0], stride[0] * dtype.itemsize) == (table.count, table.row_bytes) else None
+
+
+def multiply_packed(
+    tokens: torch.Tensor, experts: Iterable[tuple[Matrix, torch.Tensor, int, int]], out: torch.Tensor
+) -> None:
+    """Each expert's packed bytes on its range of the tokens, in one kernel call for all that have one layout."""
+    calls: dict[int, tuple[Matrix, list[tuple[torch.Tensor, int, int]]]] = {}
+    for matrix, packed, start, end in experts:
+        calls.setdefault(id(matrix), (matrix, []))[1].append((packed, start, end))
+    for matrix, groups in calls.values():
+        products.grouped_linear(tokens, matrix, groups, out)

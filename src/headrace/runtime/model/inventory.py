@@ -1,7 +1,7 @@
 """Finds a model's tensors, sorts them into weights and small fixed tensors, and puts placeholders in."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -144,7 +144,7 @@ def _with_inner(outer: Found) -> Iterator[Found]:
 
 
 class Inventory:
-    """Making one changes nothing. `commit` changes the model.
+    """Making one leaves the model's tensors and values alone. `commit` changes the model.
 
     With `arriving`, every tensor is taken to `device`. Otherwise what the user has put elsewhere stays there.
     `is_foreign` tells the storages that another engine keeps, and `leave_plain` leaves ordinary tensors as they are.
@@ -280,13 +280,13 @@ class Inventory:
         self._casts[storage] = cast_bytes
         self._changes.append((each, cast))
 
-    def spill(self, weights: Iterable[Weight]) -> None:
-        """Write these weights to a file before the commit, so that a full disk leaves the model as it was."""
-        for weight in weights:
-            if cast_bytes := self._casts.pop(weight.storage, None):
-                weight.storage.save(cast_bytes())
-            elif weight.storage.owner() is None:
-                weight.storage.save()
+    def spill(self, weight: Weight) -> None:
+        """Write a weight to a file before the commit, so that a full disk leaves the model as it was."""
+        if weight.storage.owner():
+            weight.storage.snapshot(may_spill=True)
+        else:
+            cast_bytes = self._casts.pop(weight.storage, None)
+            weight.storage.save(cast_bytes() if cast_bytes else None)
 
     def commit(self) -> None:
         self._casts.clear()
