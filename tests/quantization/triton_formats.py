@@ -67,8 +67,8 @@ def compile_for_target(name, target):
     kernels = [product, Dequantize(format, 4096, torch.bfloat16, (*aligned, 16), TILINGS["dequantize"])]
     for kernel in kernels:
         compiled = compile_for(kernel.source(), GPUTarget(*TARGETS[target]))
-        # More would mean that values move between threads, since Triton has spread them in another way.
-        assert compiled.asm["ttgir"].count("convert_layout") <= 1, (name, target)
+        # The final sums take this much. With more, Triton has spread the values so that they move between threads.
+        assert compiled.metadata.shared <= 128, (name, target)
 
 
 if __name__ == "__main__":

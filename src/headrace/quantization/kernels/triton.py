@@ -29,8 +29,8 @@ SHORT_ROW = 2048
 """Shorter rows would leave threads idle, so they are joined to be dequantized, where the format allows."""
 TILINGS = {
     "dequantize": Tiling(rows=4, unit=16, warps=4),
-    "one row": Tiling(rows=8, unit=32, warps=4),
-    "batch": Tiling(rows=4, unit=32, warps=4),  # Only `rows` may differ from the above, or the sums' order would.
+    "one row": Tiling(rows=8, unit=32, warps=2, fence=True),
+    "batch": Tiling(rows=4, unit=32, warps=2, fence=True),  # With another unit or warps, sums would differ.
     "transposed": Tiling(rows=128, unit=8, warps=16),
 }
 
@@ -85,7 +85,8 @@ def grouped_linear(x: Tensor, matrix: Matrix, groups: Sequence[Group], out: Tens
             left.append(group)
     x = _dense(x)
     for low in range(0, len(taken), SLOTS[-1]):
-        some, arguments, addresses, most = taken[low : low + SLOTS[-1]], [], 0, 0
+        some, addresses, most = taken[low : low + SLOTS[-1]], 0, 0
+        arguments: list[int] = []
         for packed, start, end in some:
             arguments += (address := packed.data_ptr()), start, end
             addresses, most = addresses | address, max(most, end - start)
@@ -104,7 +105,10 @@ def dequantize(segment: Segment, planes: Sequence[Tensor], out: Tensor, indexes:
         joined = math.gcd(segment.rows, 1 << max(SHORT_ROW // segment.columns, 1).bit_length() - 1)
         segment = segment._replace(rows=segment.rows // joined, columns=segment.columns * joined)
         out = out.view(segment.rows, segment.columns)
-    addresses, indexes = [plane.data_ptr() for plane in planes], None if indexes is None else indexes.contiguous()
+    addresses, indexes = (
+        [plane.data_ptr() for plane in planes],
+        None if indexes is None else indexes.long().contiguous(),
+    )
     alignments = tuple(math.gcd(address, WIDEST) for address in (*addresses, out.data_ptr()))
     kernel = Dequantize(segment.format, segment.columns, out.dtype, alignments, TILINGS["dequantize"])
 
@@ -166,15 +170,16 @@ def _step(
 
 
 def _check_product(kernel: Product, segment: Segment, packed: Tensor, launch: Launch) -> bool:
-    """On the segment's first rows, in the last slot."""
+    """On the segment's first rows in reverse order, in the last slot."""
     part = segment.narrow(0, min(segment.rows, kernel.tiling.rows + 1))
-    step = _step(launch, kernel, part, packed.device, 0, part.rows, None)
+    order = torch.arange(part.rows - 1, -1, -1, device=packed.device)
+    step = _step(launch, kernel, part, packed.device, 0, part.rows, order)
 
-    def run(x: Tensor, out: Tensor) -> None:
+    def run(x: Tensor, out: Tensor, bias: Tensor) -> None:
         groups = [0, 0, 0] * (kernel.slots - 1) + [packed.data_ptr(), 0, len(x)]
-        step.run(x, out, None, 1, groups)
+        step.run(x, out, bias, 1, groups)
 
-    return triton_checks.multiplies(run, kernel, part, part.planes(packed))
+    return triton_checks.multiplies(run, kernel, part, part.planes(packed), order)
 
 
 def _checked(kernel: Dequantize | Product, device: torch.device, check: Callable[[Launch], bool]) -> Launch | None:

@@ -25,16 +25,25 @@ def dequantizes(
 
 
 def multiplies(
-    run: Callable[[Tensor, Tensor], None], kernel: Product, segment: Segment, planes: Sequence[Tensor]
+    run: Callable[[Tensor, Tensor, Tensor], None],
+    kernel: Product,
+    segment: Segment,
+    planes: Sequence[Tensor],
+    order: Tensor,
 ) -> bool:
-    """`run(x, out)` must be within rounding of the fp64 product, wherever that is in the dtype's range."""
-    device, dtype, limits = planes[0].device, kernel.dtype, torch.finfo(kernel.dtype)
-    weight = torch.empty(segment.rows, segment.columns, dtype=torch.float32, device=device)
-    operators.dequantize(segment, planes, weight)
-    weight = (weight if kernel.transposed else weight.T).cpu().double()
-    x = torch.randn(kernel.batch, len(weight), generator=torch.Generator().manual_seed(0), dtype=dtype, device="cpu")
-    run(x.to(device), found := torch.full((len(x), weight.shape[1]), torch.nan, dtype=dtype, device=device))
-    expected, bound = x.double() @ weight, x.double().abs() @ weight.abs()
+    """`run(x, out, bias)` must be within rounding of the fp64 result, wherever that is in the dtype's range."""
+    device, dtype, limits = order.device, kernel.dtype, torch.finfo(kernel.dtype)
+    stored = torch.empty(segment.rows, segment.columns, dtype=torch.float32, device=device)
+    operators.dequantize(segment, planes, stored)
+    weight = stored.cpu().double()[order.cpu().argsort()]
+    weight = weight if kernel.transposed else weight.T
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(kernel.batch, len(weight), generator=generator, dtype=dtype, device="cpu")
+    product, bound = x.double() @ weight, x.double().abs() @ weight.abs()
+    bias = (product[0].nan_to_num(0, 0, 0) / 2).to(dtype)  # Of the products' size, so that it hides nothing.
+    found = torch.full(product.shape, torch.nan, dtype=dtype, device=device)
+    run(x.to(device), found, bias.to(device))
+    expected = product + bias
     in_range = (expected.abs() < limits.max / 2) & (bound < torch.finfo(torch.float32).max / 256)
     # A minimum that is taken apart leaves an error even in a row of zeros, so the largest row sets the floor.
     allowed = limits.eps * expected.abs() + 1e-6 * bound.where(in_range, 0).max() + limits.tiny

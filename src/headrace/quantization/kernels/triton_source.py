@@ -23,6 +23,7 @@ class Tiling(NamedTuple):
     warps: int
     """The most that it has."""
     fence: bool = False
+    """Whether a barrier follows the loads. Without one, the compiler puts each off until just before its use."""
 
 
 class Source(NamedTuple):
