@@ -1,6 +1,7 @@
 """From the start to the first token or step, with a cold cache and with a warm one."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -109,6 +110,7 @@ def fill_cache(files: list[Path]) -> None:
 def checks(settings: Settings) -> Iterator[Check]:
     chosen = list(subjects.for_this_machine(settings))
     classes = [subject.model.import_class().__module__ for subject in chosen]
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or an import that looks for a GPU would bar forks from it.
     multiprocessing.set_forkserver_preload(["benchmarks.subjects", "headrace.api", "accelerate", *classes])
     for subject in chosen:
         yield from races("after the imports", after_imports, subject, settings.dir, settings.rounds)
