@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import re
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -182,6 +183,16 @@ def test_kernels_run_in_a_forked_worker():
 
     (worker := multiprocessing.get_context("fork").Process(target=work, daemon=True)).start()
     worker.join(60)
+    assert worker.exitcode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_worker_can_be_forked_while_another_thread_compiles():
+    compiler._lock.acquire()
+    threading.Timer(0.1, compiler._lock.release).start()
+    worker = multiprocessing.get_context("fork").Process(target=lambda: os._exit(compiler._lock.locked()))
+    worker.start()
+    worker.join()
     assert worker.exitcode == 0
 
 

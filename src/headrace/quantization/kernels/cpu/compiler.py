@@ -7,7 +7,6 @@ import hashlib
 import os
 import sys
 import threading
-import uuid
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import NamedTuple
@@ -68,6 +67,8 @@ def optimized(text: str, target: Target) -> llvm.ModuleRef:
 
 _lock = threading.Lock()
 _loaded: dict[Hashable, tuple[int, llvm.ExecutionEngine]] = {}
+if hasattr(os, "register_at_fork"):  # A child would wait for ever for a thread that was compiling when it was forked.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def kernel(write: Callable[..., None], target: Target, *args: Hashable) -> int:
@@ -88,7 +89,7 @@ def cache_folder() -> Path:
 
 
 def _object(text: str, target: Target) -> bytes:
-    """A file starts with the digest of the rest, so that a damaged one is compiled again and never run."""
+    """A file starts with the digest of the rest, so that a damaged or half-written one is never run."""
     path = cache_folder() / hashlib.sha256(f"{llvm.llvm_version_info}{target}{text}".encode()).hexdigest()
     with contextlib.suppress(OSError):
         saved = path.read_bytes()
@@ -98,9 +99,7 @@ def _object(text: str, target: Target) -> bytes:
     compiled: bytes = machine(target).emit_object(optimized(text, target))
     with contextlib.suppress(OSError):  # Without a cache, each process compiles for itself.
         path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_name(uuid.uuid4().hex)
-        unfinished.write_bytes(hashlib.sha256(compiled).digest() + compiled)
-        unfinished.replace(path)
+        path.write_bytes(hashlib.sha256(compiled).digest() + compiled)
     return compiled
 
 
