@@ -66,7 +66,7 @@ def test_a_folder_needs_a_tag_only_with_several_models(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     check(load(tmp_path), "llama")
     shutil.copy(FILES / "qwen3.gguf", tmp_path / "m-Q8_0.gguf")
-    check(load(f"{tmp_path}:q8_0"), "qwen3")
+    check(load(f"{tmp_path}: q8_0"), "qwen3")
     for source, words in [(tmp_path, "several GGUF models"), (f"{tmp_path}:Q5_0", "no GGUF model with the tag 'Q5_0'")]:
         with pytest.raises(CheckpointError, match=f"{words}.*'Q4_0', 'Q8_0'"):
             load(source)

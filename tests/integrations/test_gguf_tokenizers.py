@@ -74,6 +74,7 @@ def test_a_tokenizer_that_cannot_be_built_comes_from_the_config(tmp_path, traine
     plain.save_pretrained(tmp_path / "original")
     for change, words in [
         ({"pre": "unheard-of"}, "'unheard-of'.*config="),
+        ({"merges": None}, "lacks tokenizer.ggml.merges.*config="),
         ({"tokens": None}, "no tokenizer.*config="),
     ]:
         path = edited("llama", tmp_path / "file", metadata | described(**change))

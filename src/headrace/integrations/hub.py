@@ -27,7 +27,7 @@ _INDEXES = ("model_index.json", "modular_model_index.json")
 # Every repository has a .gitattributes, so one with only GGUF files gets its folder too.
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", ".gitattributes"]
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_TAGGED = re.compile(r"(..+):([\w./-]+)")
+_TAGGED = re.compile(r"(..+?)\s*:\s*([\w./-]+)")
 
 
 class _NotCachedError(CheckpointError):

@@ -149,6 +149,8 @@ def _of_bytes(found: Mapping[str, Any], where: str) -> Any:
         raise CheckpointError(
             f"{where}: its tokenizer's way of cutting text, {quote(name)}, is not known. {PASS_CONFIG}"
         )
+    if "merges" not in found:
+        raise CheckpointError(f"{where}: its metadata lacks tokenizer.ggml.merges. {PASS_CONFIG}")
     backend = Tokenizer(models.BPE(_numbers(found["tokens"]), _merges(found), ignore_merges=name in _WHOLE_WORDS))
     if name in _COMPOSED:
         backend.normalizer = normalizers.NFC()
