@@ -16,7 +16,6 @@ from headrace.formats.opened import Checkpoint
 from headrace.insight import page, perfetto
 from headrace.insight.forecast import Forecast, forecast, parse_speeds
 from headrace.integrations import foreign, outline, pretrained, ranks, self_managed, targets
-from headrace.integrations.transformers import packed_experts
 from headrace.runtime.attach import attach, engine_of
 from headrace.runtime.handle import Handle
 from headrace.runtime.model import loading
@@ -61,10 +60,9 @@ def _speed_up_packed(roots: Mapping[str, nn.Module]) -> None:
     """Fused products change a model's last bits anyway, so the rest of it may take quicker ways too."""
     for root in roots.values() if "transformers" in sys.modules else ():
         if any(map(is_packed, root.parameters())):
-            from headrace.integrations.transformers import attention
+            from headrace.integrations.transformers import speedups
 
-            attention.group_queries(root)
-            packed_experts.install(root)
+            speedups.install(root, engine_of(root))
 
 
 def plan(source: str | os.PathLike[str], *, disk_speed: Any = None, bus_speed: Any = None, **kwargs: Any) -> Forecast:

@@ -1,8 +1,12 @@
 import pytest
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+import transformers
+from gguf_files import make
+from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
+from transformers.models.gpt_oss import modeling_gpt_oss
 
-from headrace.integrations.transformers.attention import group_queries
+import headrace
+from headrace.integrations.transformers import speedups, upcast
 
 
 @pytest.mark.parametrize("padded", [False, True])
@@ -21,7 +25,7 @@ def test_grouped_queries_attend_alike_and_leave_other_models_alone(kv_heads, pad
         return model(tokens[:, -1:], mask, None, past).logits
 
     expected, untouched = last_logits(model), last_logits(other)
-    group_queries(model)
+    speedups.install(model, engine=model)
     assert torch.equal(last_logits(other), untouched)
     lengths, attend = [], torch.nn.functional.scaled_dot_product_attention
 
@@ -32,3 +36,70 @@ def test_grouped_queries_attend_alike_and_leave_other_models_alone(kv_heads, pad
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
     torch.testing.assert_close(last_logits(model), expected, atol=0.02, rtol=0)
     assert lengths == [8, max(4 // kv_heads, 2)]
+
+
+def sparse_model(name):
+    torch.manual_seed(0)
+    cls = getattr(transformers, name)
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size"], 128)
+    counts = {"num_experts" if "Qwen" in name else "num_local_experts": 4, "num_experts_per_tok": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+    return cls(cls.config_class(**sizes, **counts, **heads, num_hidden_layers=1)).bfloat16().eval()
+
+
+@torch.no_grad()
+def test_eager_attention_multiplies_a_prompt_in_float32_some_heads_at_a_time(monkeypatch):
+    model, tokens = sparse_model("GptOssForCausalLM"), torch.randint(128, (2, 9))
+    expected = model(tokens, output_attentions=True)
+    speedups.install(model, engine=model)
+    monkeypatch.setattr(upcast, "MOST_VALUES", 2000)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        found = model(tokens, output_attentions=True)
+    torch.testing.assert_close(found.attentions, expected.attentions)
+    torch.testing.assert_close(found.logits, expected.logits, atol=0.01, rtol=0)
+    products = [event for event in profile.events() if event.name == "aten::bmm" and 32 in event.input_shapes[1]]
+    assert {event.input_shapes[0][0] for event in products} == {3, 1}
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "nemotron_h"])
+@torch.no_grad()
+def test_depthwise_convolutions_are_computed_in_float32(name):
+    model, tokens = make.original(name).bfloat16(), torch.arange(3, 9)[None]
+
+    def run():
+        with torch.profiler.profile(record_shapes=True) as profile:
+            out = model.generate(
+                tokens, min_new_tokens=2, max_new_tokens=2, output_logits=True, return_dict_in_generate=True
+            )
+        events = profile.profiler.kineto_results.events()
+        return out.logits, {event.dtypes()[0] for event in events if event.name() == "aten::conv1d"}
+
+    expected, dtypes = run()
+    assert dtypes == {"c10::BFloat16"}
+    speedups.install(model, engine=model)
+    found, dtypes = run()
+    assert dtypes == {"float"}
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("ending", ["remove", "unfuse", "delete"])
+@pytest.mark.parametrize("name", ["Qwen3MoeForCausalLM", "GptOssForCausalLM"])
+def test_nothing_is_left_changed_once_a_model_is_no_longer_fused(name, ending, monkeypatch):
+    def functions():
+        return AttentionInterface()["sdpa"], modeling_gpt_oss.eager_attention_forward
+
+    monkeypatch.setattr(speedups, "_wrapped", type(speedups._wrapped)())  # Other tests' models may still be alive.
+    model, before = sparse_model(name), functions()
+    config = model.config
+    config._experts_implementation = "grouped_mm"
+    handle = headrace.offload(model, storage_dtype="int8", device="cpu")
+    assert functions() != before
+    assert config._experts_implementation == "headrace"
+    if ending == "remove":
+        handle.remove()
+    elif ending == "unfuse":
+        headrace.offload(model, fused=False, device="cpu")
+    else:
+        del model
+    assert functions() == before
+    assert config._experts_implementation == "grouped_mm"

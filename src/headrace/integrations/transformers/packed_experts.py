@@ -5,6 +5,7 @@ single token there is nothing to sort, which saves a dozen operators in each lay
 """
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -19,13 +20,20 @@ NAME = "headrace"
 HANDLERS["transformers::grouped_mm_fallback"] = operators.grouped_mm  # What it calls on GPUs before sm_80.
 
 
-def install(model: nn.Module) -> None:
+def install(model: nn.Module, engine: object) -> None:
+    """For as long as `engine` lives."""
     for module in model.modules():
-        config = getattr(module, "config", None)
-        is_default = getattr(config, "_experts_implementation", None) in ("auto", "grouped_mm")
+        config: Any = getattr(module, "config", None)
+        is_default = (before := getattr(config, "_experts_implementation", None)) in ("auto", "grouped_mm")
         if is_default and hasattr(module, "is_transposed") and is_packed(getattr(module, "down_proj", None)):
             _register()
-            config._experts_implementation = NAME  # type: ignore[union-attr]
+            config._experts_implementation = NAME
+            weakref.finalize(engine, _uninstall, config, before)
+
+
+def _uninstall(config: Any, before: str | None) -> None:
+    if config._experts_implementation == NAME:
+        config._experts_implementation = before
 
 
 @functools.cache
