@@ -220,6 +220,17 @@ def test_images_come_as_data_and_are_never_taken_for_each_other(tmp_path, monkey
             bait.accept()
 
 
+def test_stopping_does_not_wait_for_the_vision_encoder():
+    model, processor = vision_model()
+    first, second = (module for module in model.modules() if type(module).__name__ == "CLIPEncoderLayer")
+    second.register_forward_hook(lambda *_: reached.append(second))
+    first.register_forward_hook(lambda *_: served.service.scheduler.stop())
+    reached = []
+    with serving(model, processor) as served, pytest.raises(openai.InternalServerError, match="shutting down"):
+        served.chat([{"type": "image_url", "image_url": {"url": data_url("red")}}])
+    assert not reached
+
+
 def test_a_pipeline_draws_what_the_plain_one_does():
     import diffusers
 

@@ -39,11 +39,18 @@ def sampling(temperature: float | None, **limits: float | None) -> dict[str, Any
 
 @contextmanager
 def before_each_layer(model: Any, callback: Callable[[float], None]) -> Iterator[None]:
-    """A pass can take minutes. `callback` gets the share of it that is done, and may raise to end it."""
-    layers = [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
+    """A pass can take minutes, and so can an encoder before it. `callback` gets the share of the decoder's layers that
+    is done, and may raise to end the pass.
+    """
+
+    def layers_of(module: Any) -> list[Any]:
+        return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+    decoder = layers_of(model.get_decoder())
     with ExitStack() as hooks:
-        for index, layer in enumerate(layers):
-            hooks.enter_context(layer.register_forward_pre_hook(lambda *_, done=index: callback(done / len(layers))))
+        for layer in layers_of(model):
+            done = decoder.index(layer) / len(decoder) if layer in decoder else 0
+            hooks.enter_context(layer.register_forward_pre_hook(lambda *_, done=done: callback(done)))
         yield
 
 
