@@ -19,7 +19,10 @@ TILE_ELEMENTS = 1 << 19
 
 def are_slow(model: Any) -> bool:
     is_narrow = model.dtype in (torch.bfloat16, torch.float16)
-    return is_narrow and model.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    # Watching every call costs a tenth of a pass, which a model with only packed matrices would never win back.
+    weights = (module.weight for module in model.modules() if isinstance(module, torch.nn.Linear))
+    has_dense = any(weight.numel() >= TILE_ELEMENTS and not is_packed(weight) for weight in weights)
+    return is_narrow and has_dense and model.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 class InFloat32(TorchFunctionMode):
