@@ -113,7 +113,26 @@ def reset_peak_memory_stats(device: object = None) -> None:
 
 def mem_get_info(device: object = None) -> tuple[int, int]:
     pool = _pool(device)
-    return max(pool.capacity - pool.taken - pool.reserved, 0), pool.capacity
+    if ledger.intel:
+        raise RuntimeError("The device doesn't support querying the available free memory.")
+    others = 0 if ledger.wddm else pool.taken + ledger.page_cache
+    return max(pool.capacity - others - pool.reserved, 0), pool.capacity
+
+
+def device_memory_used(device: object = None) -> int:
+    if not ledger.has_nvml:
+        raise ModuleNotFoundError("nvidia-ml-py does not seem to be installed or it can't be imported.")
+    pool = _pool(device)
+    return min(pool.taken + pool.reserved, pool.capacity)
+
+
+def get_device_properties(device: object = None) -> SimpleNamespace:
+    name = "is_integrated_gpu" if ledger.intel else "is_integrated"
+    return SimpleNamespace(total_memory=_pool(device).capacity, **{name: ledger.integrated})
+
+
+def get_device_capability(device: object = None) -> tuple[int, int]:
+    return ledger.capability
 
 
 def empty_cache() -> None:
@@ -148,7 +167,7 @@ def set_rng_state(new_state: torch.Tensor, device: object = None) -> None:
 
 
 def cudart() -> SimpleNamespace:
-    assert not ledger.apple, "MPS pins no memory"
+    assert not (ledger.apple or ledger.intel), "only CUDA pins a range of memory"
     return SimpleNamespace(cudaHostRegister=_host_register, cudaHostUnregister=_host_unregister)
 
 

@@ -20,6 +20,15 @@ class Ledger:
         self.apple = False
         self.opaque_addresses = False
         self.missing_dtypes: set[object] = set()
+        self.wddm = False
+        """As on Windows: `mem_get_info` overlooks other programs, and too much is paged instead of refused."""
+        self.has_nvml = True
+        self.paged = 0  # The most bytes that were beyond the device's memory at one time.
+        self.integrated = False
+        self.page_cache = 0  # An integrated GPU's driver counts it as used.
+        self.capability = 9, 0
+        self.intel = False
+        """As `torch.xpu`, with a driver that does not tell what is free."""
         self.fraction = 1.0
         self.capturing = False
         self.taken = 0  # By another program.

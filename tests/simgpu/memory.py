@@ -53,7 +53,9 @@ def allocate(nbytes: int, index: int) -> torch.UntypedStorage:
     with ledger.lock:
         collect()
         room = min(pool.capacity - pool.taken, int(pool.capacity * pool.fraction)) - pool.allocated
-        if size > room:
+        if size > room and ledger.wddm:
+            ledger.paged = max(ledger.paged, size - room)
+        elif size > room:
             raise torch.OutOfMemoryError(f"sim out of memory. Tried to allocate {size} bytes; {max(room, 0)} are free.")
         for other, tick in _freed_in_use.pop(stream.id, {}).items():
             if tick > max(stream.clock[other], streams.finished[other]):

@@ -72,6 +72,7 @@ class Stream:
 
 class Event:
     def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
+        assert not (blocking and ledger.intel), "torch.xpu.Event takes no such argument"
         self.clock: Clock = Counter()
 
     def record(self, stream: Stream | None = None) -> None:

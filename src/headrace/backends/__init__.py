@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import torch
 
-from headrace.backends.base import Backend, Event, Stamp
+from headrace.backends.base import Backend, Event, Stamp, making_rings
 from headrace.backends.cpu import CpuBackend
 from headrace.backends.cuda import CudaBackend
 from headrace.backends.mps import MpsBackend
+from headrace.backends.xpu import XpuBackend
 from headrace.errors import OptionError
 
 __all__ = [
@@ -18,6 +19,8 @@ __all__ = [
     "backend_for",
     "casts_in_kernels",
     "has_opaque_addresses",
+    "lacks_bf16_attention",
+    "making_rings",
     "redirects",
     "resolve_device",
 ]
@@ -25,8 +28,11 @@ __all__ = [
 BACKENDS: dict[str, Callable[[torch.device, bool], Backend]] = {
     "cpu": CpuBackend,
     "cuda": CudaBackend,
+    "xpu": XpuBackend,
     "mps": MpsBackend,
 }
+GPUS = "cuda", "xpu", "mps"
+"""In the order in which "auto" tries them."""
 
 redirects: list[torch.device] = []
 """What stands in for CUDA in each `redirect_cuda` that is open, the innermost last."""
@@ -35,12 +41,12 @@ redirects: list[torch.device] = []
 def resolve_device(value: str | int | torch.device, option: str = "device") -> torch.device:
     """The device that `value` names, as tensors on it report it."""
     if value == "auto":
-        value = "cuda" if redirects or torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+        value = "cuda" if redirects else next((kind for kind in GPUS if getattr(torch, kind).is_available()), "cpu")
     try:
         device = torch.device("cuda", value) if isinstance(value, int) else torch.device(value)
     except (RuntimeError, TypeError):
         raise OptionError(
-            f"{option}={value!r} is not a device. Use 'auto', 'cpu', 'mps', 'cuda' or 'cuda:1'."
+            f"{option}={value!r} is not a device. Use 'auto', 'cpu', 'mps', 'xpu', 'cuda' or 'cuda:1'."
         ) from None
     if device.type == "cuda" and redirects:
         return redirects[-1]
@@ -64,6 +70,12 @@ def backend_for(device: torch.device, pin: bool) -> Backend:
 def casts_in_kernels(device: torch.device) -> bool:
     """Whether an operator there takes tensors of mixed dtypes as they are, without wide copies of them."""
     return BACKENDS.get(device.type) is CudaBackend
+
+
+def lacks_bf16_attention(device: torch.device) -> bool:
+    """Before Ampere, torch's fused attention takes no bf16, and the fallback holds a score for each pair of tokens."""
+    is_nvidia = BACKENDS.get(device.type) is CudaBackend and not torch.version.hip
+    return is_nvidia and torch.get_device_module(device).get_device_capability(device) < (8, 0)
 
 
 def has_opaque_addresses(device: torch.device) -> bool:

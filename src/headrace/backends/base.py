@@ -1,6 +1,7 @@
 """What the engine needs from a device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -35,6 +36,12 @@ class Backend(Protocol):
     """Whether work is timed by `stamp`, and not by the host's clock."""
     queues_copies: bool
     """Whether `copy` returns at once, so that it needs no thread of its own."""
+    defers_copies: bool
+    """Whether a copy is made only in `wait_for`, so that one which is no longer wanted need not be waited for."""
+    overcommits: bool
+    """Whether allocating too much raises no error. The system pages instead, or ends the process."""
+    for_rings: bool
+    """While set, RAM is taken from the system at once, and is pinned even if other RAM must be unpinned for it."""
 
     def allocate(self, nbytes: int, skew: int = 0) -> torch.Tensor:
         """Bytes on the device, `skew` past a page boundary if that is the CPU.
@@ -71,3 +78,13 @@ class Backend(Protocol):
 
     def empty_cache(self) -> None:
         """Give the allocator's spare memory back to the device."""
+
+
+@contextmanager
+def making_rings(backend: Backend) -> Iterator[None]:
+    """No thread may `copy` meanwhile."""
+    try:
+        backend.for_rings = True
+        yield
+    finally:
+        backend.for_rings = False

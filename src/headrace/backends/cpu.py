@@ -11,15 +11,18 @@ from headrace.backends.base import Event
 class CpuBackend:
     has_vram = False
     shares_ram = False
+    for_rings = False
     has_fp8 = True
     has_stamps = False
     queues_copies = False
+    defers_copies = False
+    overcommits = True
 
     def __init__(self, device: torch.device, pin: bool) -> None:
         self.device = device
 
     def allocate(self, nbytes: int, skew: int = 0) -> torch.Tensor:
-        return host.as_tensor(host.map_pages(skew + nbytes), skew)
+        return host.as_tensor(host.map_pages(skew + nbytes, populate=self.for_rings), skew)
 
     allocate_host = allocate
 
@@ -46,4 +49,4 @@ class CpuBackend:
         return None
 
     def empty_cache(self) -> None:
-        return None
+        host.trim_heap()

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import psutil
 import torch
 
 from headrace.backends import host
@@ -23,10 +24,15 @@ _pinned: dict[int, mmap.mmap] = {}
 """By address. Held here, pages cannot be unmapped while they are pinned, whenever Ctrl-C comes."""
 
 
+def _pinned_bytes() -> int:
+    return sum(map(len, _pinned.copy().values()))
+
+
 class CudaBackend:
     has_vram = True
-    shares_ram = False
+    for_rings = False
     has_fp8 = True
+    defers_copies = False
 
     def __init__(self, device: torch.device, pin: bool) -> None:
         self.device, self._index = device, device.index  # torch takes several microseconds longer over a device.
@@ -34,40 +40,79 @@ class CudaBackend:
         self._copies = self._api.Stream(device)
         self._computation = self._api.current_stream(device)
         self._pin = self.queues_copies = pin
+        self._refused_at = math.inf
+        """How much would have been pinned in all, had the driver not refused."""
+        self._unpinnable: dict[int, None] = {}
+        """The addresses of pinned memory that gives way to rings."""
+        properties = self._api.get_device_properties(device)
+        # An integrated GPU with more memory than the system sees has had it set aside by the firmware.
+        is_set_aside = properties.total_memory > psutil.virtual_memory().total * 1.01
+        self.shares_ram = self._is_integrated(properties) and not is_set_aside
+        self._has_wddm = host.has_wddm()
+        self.overcommits = self.shares_ram or self._has_wddm
         self.has_stamps = hasattr(self._api.Event, "elapsed_time")
         with torch.inference_mode(False):
             self._probe = self.allocate(1)
+
+    def _is_integrated(self, properties: Any) -> bool:
+        return bool(properties.is_integrated)
 
     def allocate(self, nbytes: int, skew: int = 0) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def allocate_host(self, nbytes: int, skew: int = 0) -> torch.Tensor:
         # `pin_memory()` would round up to a power of two, and keep the memory after we drop it.
-        pages = host.map_pages(skew + nbytes)
+        pages = host.map_pages(skew + nbytes, populate=self.for_rings)
         data = host.as_tensor(pages, skew)
         if not (self._pin and self._register(data, data.data_ptr() - skew, pages)):
             self.queues_copies = False
         return data
 
     def _register(self, data: torch.Tensor, address: int, pages: mmap.mmap) -> bool:
-        if (most := host.most_pinned()) < math.inf and sum(map(len, _pinned.copy().values())) + len(pages) > most:
-            return False
         weakref.finalize(data.untyped_storage(), self._unregister, address, os.getpid()).atexit = False
+        if not self.for_rings:
+            return self._try_to_pin(address, pages, gives_way=True)
+        if self._try_to_pin(address, pages, gives_way=False):
+            return True
+        unpinned = self._unpin(len(pages))
+        if unpinned and self._try_to_pin(address, pages, gives_way=False):
+            return True
+        for other in unpinned:  # The ring is too large even so.
+            self._try_to_pin(*other, gives_way=True)
+        return False
+
+    def _try_to_pin(self, address: int, pages: mmap.mmap, gives_way: bool) -> bool:
+        most = min(host.most_pinned(), self._refused_at - 1 if gives_way else math.inf)
+        if most < math.inf and _pinned_bytes() + len(pages) > most:
+            return False
         _pinned[address] = pages
         portable = 1  # cudaHostRegisterPortable: pinned for every device.
         with self._api.device(self.device):
             if self._succeeded(self._api.cudart().cudaHostRegister(address, len(pages), portable)):
+                if gives_way:
+                    self._unpinnable[address] = None
                 return True
+        self._refused_at = _pinned_bytes()
         del _pinned[address]
         log.info("The system refused to pin more memory. Copies from the rest will be slower.")
-        self._pin = False
         return False
+
+    def _unpin(self, nbytes: int) -> list[tuple[int, mmap.mmap]]:
+        """Unpin so many bytes of what gives way, the latest first, or all there is."""
+        unpinned = []
+        for address in reversed(self._unpinnable.copy()):
+            if nbytes > 0 and (pages := _pinned.get(address)):
+                self._unregister(address, os.getpid())
+                unpinned.append((address, pages))
+                self.queues_copies, nbytes = False, nbytes - len(pages)
+        return unpinned
 
     def _unregister(self, address: int, pid: int) -> None:
         if pid == os.getpid() and address in _pinned:  # A forked child must not touch CUDA.
             with self._api.device(self.device):
                 self._copies.synchronize()
                 self._succeeded(self._api.cudart().cudaHostUnregister(address))
+            self._unpinnable.pop(address, None)
             del _pinned[address]
 
     def _succeeded(self, status: Any) -> bool:
@@ -102,9 +147,12 @@ class CudaBackend:
         return stream
 
     def _record(self, stream: Any) -> Event:
-        event = self._api.Event(blocking=True)  # A thread that waits for it sleeps instead of spinning.
+        event = self._event()
         event.record(stream)
         return event
+
+    def _event(self) -> Any:
+        return self._api.Event(blocking=True)  # A thread that waits for it sleeps instead of spinning.
 
     def stamp(self, copying: bool = False) -> Stamp | None:
         if not copying and self.is_capturing():
@@ -121,11 +169,25 @@ class CudaBackend:
         return bool(self._api.is_current_stream_capturing())
 
     def memory(self) -> tuple[int, int]:
-        free, total = self._api.mem_get_info(self.device)
+        free, total = self._driver_memory()
+        if self.shares_ram:  # The driver counts the page cache as used, though that gives way.
+            free = host.memory()[0]
+        elif self._has_wddm and (used := self.used_by_all()) is not None:
+            free = min(free, total - used)
         allocated = self._api.memory_allocated(self.device)
         cached = self._api.memory_reserved(self.device) - allocated
         allowed = int(total * self._api.get_per_process_memory_fraction(self.device))
         return max(min(free + cached, allowed - allocated), 0), total
+
+    def _driver_memory(self) -> tuple[int, int]:
+        return self._api.mem_get_info(self.device)
+
+    def used_by_all(self) -> int | None:
+        """What `nvidia-smi` shows, or None if it cannot be had. Under WDDM `mem_get_info` overlooks other programs."""
+        try:
+            return self._api.device_memory_used(self.device)
+        except Exception:  # NVML and AMD SMI have error classes of their own, and may not be there to import.
+            return None
 
     def allocated(self, restart: bool = False) -> tuple[int, int]:
         if restart:

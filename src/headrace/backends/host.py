@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import math
 import mmap
 import os
@@ -14,15 +15,27 @@ import psutil
 import torch
 
 HUGE_PAGE = 2 << 20
+WINDOWS_SHORTAGES = 1450, 1455
+"""ERROR_NO_SYSTEM_RESOURCES and ERROR_COMMITMENT_LIMIT ("the paging file is too small")."""
 
 
-def map_pages(nbytes: int) -> mmap.mmap:
-    """Fresh memory, in huge pages where the system has them, that goes back to the system when dropped."""
+def map_pages(nbytes: int, populate: bool = False) -> mmap.mmap:
+    """Fresh memory, in huge pages where the system has them, that goes back to the system when dropped.
+
+    The system counts a page as free until it is written to. So what is not about to be filled should be populated.
+    """
     # Copy-on-write keeps the pages private after a fork. Windows has no fork, and would copy each page once.
-    pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)
+    try:
+        pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)
+    except OSError as error:
+        if error.errno != errno.ENOMEM and getattr(error, "winerror", None) not in WINDOWS_SHORTAGES:
+            raise
+        raise MemoryError(f"Tried to allocate {nbytes} bytes of RAM: {error.strerror}") from error
     if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
+    if populate:
+        as_tensor(pages)[:: mmap.PAGESIZE].zero_()
     return pages
 
 
@@ -34,6 +47,16 @@ def trim_heap() -> None:
     """glibc keeps freed memory for itself while a small allocation lies above it."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def has_wddm() -> bool:
+    """Whether GPUs are behind Windows' display driver model, as they also are in WSL."""
+    return sys.platform == "win32" or "microsoft" in platform.release().lower()
+
+
+def resident() -> int:
+    """This process's RAM, by the kernel's count."""
+    return psutil.Process().memory_info().rss
 
 
 def most_pinned() -> float:

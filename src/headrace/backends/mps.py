@@ -32,9 +32,12 @@ class _PendingCopy:
 class MpsBackend:
     has_vram = True
     shares_ram = True
+    for_rings = False
     has_fp8 = False
     has_stamps = False
     queues_copies = True
+    defers_copies = True
+    overcommits = True
 
     def __init__(self, device: torch.device, pin: bool) -> None:
         self.device = device
@@ -44,7 +47,7 @@ class MpsBackend:
         return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def allocate_host(self, nbytes: int, skew: int = 0) -> torch.Tensor:
-        return host.as_tensor(host.map_pages(skew + nbytes), skew)
+        return host.as_tensor(host.map_pages(skew + nbytes, populate=self.for_rings), skew)
 
     def copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], after: Sequence[Event]) -> Event:
         return _PendingCopy(pairs)

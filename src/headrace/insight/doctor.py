@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import cast
 
 import psutil
 import torch
 from torch import nn
 
-from headrace.backends import backend_for, host, probe
+from headrace.backends import GPUS, CudaBackend, XpuBackend, backend_for, commit, host, lacks_bf16_attention, probe
 from headrace.insight import speeds
 from headrace.insight.words import format_speed
 from headrace.planning.sizes import format_size
@@ -75,6 +76,9 @@ def _ram() -> Iterator[Finding]:
         yield Finding("container", f"limited to {format_size(total)} of the machine's {format_size(whole)}", fix)
     else:
         yield Finding("container", "no memory limit")
+    if (spare := commit.spare()) is not None:
+        fix = "Let Windows manage the paging file, on a disk with room: weights in VRAM count against this too."
+        yield Finding("commit limit", f"{format_size(spare)} to spare", fix if spare < total else "")
 
 
 def _huge_pages() -> Iterator[Finding]:
@@ -87,21 +91,32 @@ def _huge_pages() -> Iterator[Finding]:
 
 
 def _devices() -> Iterator[Finding]:
-    names = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    for device in map(torch.device, names + ["mps:0"] * torch.mps.is_available()):
-        backend = backend_for(device, False)
-        dtypes = [
-            each for each in ("float32", "bfloat16", "float16") if probe.computes_in(device, getattr(torch, each))
-        ]
-        free, total = backend.memory()
-        size = f"{format_size(free)} free of {format_size(total)}"
-        size = size if backend.has_vram else f"{torch.get_num_threads()} threads"
-        found = f"{probe.name_of(device)}, {size}, computes in {', '.join(dtypes)}"
-        found += ", holds fp8" if backend.has_fp8 else ", decodes fp8 from a table"
-        yield Finding(str(device), found, "" if "bfloat16" in dtypes else "Pass dtype='float16' or 'float32'.")
+    yield from _device(torch.device("cpu"))
+    for kind in GPUS:
+        api = getattr(torch, kind)
+        for index in range(api.device_count() if api.is_available() else 0):
+            yield from _device(torch.device(kind, index))
     if not torch.cuda.is_available() and Path("/proc/driver/nvidia").exists():
         fix = "Install a build of torch for your driver's CUDA version, and check CUDA_VISIBLE_DEVICES."
         yield Finding("cuda", "there is an NVIDIA driver, but torch sees no GPU", fix)
+
+
+def _device(device: torch.device) -> Iterator[Finding]:
+    backend = backend_for(device, False)
+    dtypes = [name for name in ("float32", "bfloat16", "float16") if probe.computes_in(device, getattr(torch, name))]
+    free, total = backend.memory()
+    size = f"{format_size(free)} free of {format_size(total)}{' shared with the CPU' * backend.shares_ram}"
+    size = size if backend.has_vram else f"{torch.get_num_threads()} threads"
+    found = f"{probe.name_of(device)}, {size}, computes in {', '.join(dtypes)}"
+    found += ", holds fp8" if backend.has_fp8 else ", decodes fp8 from a table"
+    yield Finding(str(device), found, "" if "bfloat16" in dtypes else "Pass dtype='float16' or 'float32'.")
+    if lacks_bf16_attention(device):
+        fix = "Pass dtype='float16', or 'float32' if the model overflows in that."
+        yield Finding("attention", f"on {device}, bfloat16 takes memory by the square of the input's length", fix)
+    is_discrete = isinstance(backend, CudaBackend) and not backend.shares_ram
+    if is_discrete and host.has_wddm() and cast(CudaBackend, backend).used_by_all() is None:
+        fix = "Close games and other users of the GPU, or pass what Task Manager shows in use, plus 1GB, as headroom=."
+        yield Finding("other programs", f"their memory on {device} cannot be seen", fix)
 
 
 def _disk(path: Path) -> Iterator[Finding]:
@@ -123,9 +138,11 @@ def _disk(path: Path) -> Iterator[Finding]:
 def _bus(device: torch.device) -> Iterator[Finding]:
     backend = backend_for(device, True)
     if not backend.has_vram or backend.shares_ram:
-        yield Finding("bus", f"none, and no pinning: {device} computes from RAM")
+        yield Finding("bus", f"none: {device} computes from RAM")
         return
-    if backend.allocate_host(host.HUGE_PAGE).is_pinned():
+    if isinstance(backend, XpuBackend):
+        yield Finding("pinning", "not used on Intel's GPUs")
+    elif backend.allocate_host(host.HUGE_PAGE).is_pinned():
         yield Finding("pinning", "works")
     else:
         fix = "Allow locked memory, as with `ulimit -l unlimited` or `docker run --ulimit memlock=-1`."

@@ -27,6 +27,10 @@ def redirect_cuda(to: str | torch.device = "auto") -> Iterator[torch.device]:
     "auto" is MPS if there is one, else the CPU. Where CUDA is real, "auto" changes nothing.
     """
     device = resolve_device(to)
+    if device.type == "xpu":
+        if to != "auto":
+            raise OptionError(f"to={to!r} cannot stand in for CUDA. Use 'auto', 'mps' or 'cpu'.")
+        device = torch.device("cpu")
     if device.type == "cuda":
         if to != "auto":
             raise OptionError(f"to={to!r} is CUDA itself. Use 'auto', 'mps' or 'cpu'.")

@@ -11,7 +11,7 @@ from itertools import islice
 
 import torch
 
-from headrace.backends import Backend, host
+from headrace.backends import Backend, host, making_rings
 from headrace.planning.plan import Need, Plan, Rings, Tier
 from headrace.runtime.memory.filling import fetch
 from headrace.runtime.model.blocks import Block
@@ -98,9 +98,12 @@ class Tiers:
 
         self.place(weights)
         self._fill(wanted, wanted_below)
-        for streamer, wanted_sizes in sizes:
-            if streamer.sizes != wanted_sizes or not any(wanted_sizes):
-                streamer.open(*wanted_sizes)
+        if self.backend.has_vram and self.routed.sizes[0] != staging.routed:
+            self.ordered.cancel()  # Its copies may be reading weights that are about to be unpinned.
+        with making_rings(self.backend):  # Where pinning is scarce: every byte from disk passes through a ring.
+            for streamer, wanted_sizes in sizes:
+                if streamer.sizes != wanted_sizes or not any(wanted_sizes):
+                    streamer.open(*wanted_sizes)
         if plan.scratch and not self._scratch:
             self._scratch = Ring(self.ledger.on_device(self.backend, plan.scratch))
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from headrace.backends import Backend, host
+from headrace.backends import Backend, commit, host
 from headrace.planning.plan import Tier
 from headrace.planning.sizes import Size
 from headrace.runtime.options import Options
@@ -14,6 +14,8 @@ from headrace.transfer.ledger import Gauge, Ledger
 
 MOST_RAM_HEADROOM, AMPLE_RAM_HEADROOM = 4 << 30, 1 << 30
 """It is a tenth of RAM. But where other programs have most of that, the second figure or a sixth of the rest does."""
+WDDM_HEADROOM = 700 << 20
+"""The desktop's share of VRAM varies, and Windows answers a shortage by paging in silence. At most an eighth."""
 
 _all: "weakref.WeakSet[Budgets]" = weakref.WeakSet()
 
@@ -82,35 +84,59 @@ class Budgets:
 
     def room(self, uncounted: Mapping[Tier, int]) -> dict[Tier, int]:
         """What each tier may hold now. `uncounted` is memory that weights take already, outside the ledger."""
-        return {tier: max(self._room(tier, uncounted.get(tier, 0)), 0) for tier in self.asked}
+        room = {tier: max(self._room(tier, uncounted.get(tier, 0)), 0) for tier in self.asked}
+        if (spare := commit.spare()) is not None:  # All the tiers draw on it, and the fastest has the first claim.
+            pool = spare + sum(self.gauge(tier).held + uncounted.get(tier, 0) for tier in room)
+            left = max(pool - pool // 10 - self.activations[0], 0)
+            for tier in room:
+                room[tier] = min(room[tier], left)
+                left -= min(room[tier], self.weights)
+        return room
+
+    def free_and_headroom(self) -> tuple[int, int]:
+        """Of the device: what is free now, and how much is meant to be."""
+        free, total = self.memory(self.top)
+        pool = free + sum(budgets.gauge(tier).held for budgets, tier in self._sharing(self.top).items())
+        return free, self._headroom_of(self.top, total, pool)
+
+    def _sharing(self, tier: Tier) -> dict["Budgets", Tier]:
+        """These budgets and the others that divide this tier's memory with them, each with its own name for it."""
+        if self.asked[tier].word != "auto":
+            return {self: tier}
+        tiers = {other: other.tier_on(self.devices[tier]) for other in _all if not other.resting}
+        return {other: its for other, its in tiers.items() if its and other.asked[its].word == "auto"} | {self: tier}
 
     def _room(self, tier: Tier, uncounted: int) -> int:
         asked = self.asked[tier]
         if asked.word == "min":
             return 0
         free, total = self.memory(tier)
-        pool = free + uncounted + self.gauge(tier).held
+        sharing = self._sharing(tier)
+        held = uncounted + sum(budgets.gauge(its).held for budgets, its in sharing.items())
+        headroom = self._headroom_of(tier, total, free + held)
+        pool = free + held - headroom
         if not asked.word:
-            headroom = self._headroom.of(total)  # Only one that the user asked for.
-            return min(asked.of(total), pool - headroom - self._reserve(tier, pool // 20))
-        tiers = {each: each.tier_on(self.devices[tier]) for each in _all if each is not self and not each.resting}
-        others = {each: its for each, its in tiers.items() if its and each.asked[its].word == "auto"}
-        pool += sum(other.gauge(its).held for other, its in others.items())
-        held, pool = pool - free, pool - self._auto_headroom(tier, total, pool)
+            return min(asked.of(total), pool - self._reserve(tier, pool // 20, headroom))
         if tier is Tier.RAM and (ranks := host.local_ranks()) > 1:
             pool = min(pool, (pool + host.held_by_other_ranks(held)) // ranks)
-        pool -= self._reserve(tier, pool // 3 if tier is Tier.VRAM else pool // 10)
-        return pool * max(self.weights, 1) // max(sum(each.weights for each in (self, *others)), 1)
+        pool -= self._reserve(tier, pool // 3, headroom)
+        return pool * max(self.weights, 1) // max(sum(budgets.weights for budgets in sharing), 1)
 
-    def _auto_headroom(self, tier: Tier, total: int, pool: int) -> int:
+    def _headroom_of(self, tier: Tier, total: int, pool: int) -> int:
+        is_ram = tier is Tier.RAM or (tier is self.top and self._backend.shares_ram)
         if not self._headroom.word:
             return self._headroom.of(total)
-        if tier is not Tier.RAM:
-            return total // 25
-        return min(total // 10, MOST_RAM_HEADROOM, max(pool // 6, AMPLE_RAM_HEADROOM))
+        if self.asked[tier].word != "auto":  # A size is taken at its word, short of the last of the RAM.
+            return pool // 20 if is_ram and tier is self.top else 0
+        if is_ram:
+            return min(total // 10, MOST_RAM_HEADROOM, max(pool // 6, AMPLE_RAM_HEADROOM))
+        return max(total // 25, min(WDDM_HEADROOM, total // 8) if host.has_wddm() else 0)
 
-    def _reserve(self, tier: Tier, guess: int) -> int:
+    def _reserve(self, tier: Tier, guess: int, headroom: int) -> int:
+        """For activations. The CPU needs no guess, since there weights give way during a pass (`lookout.py`)."""
         if tier is not self.top:
             return 0
         nbytes, unsure = self.activations
+        if tier is Tier.RAM:
+            return guess * 3 // 10
         return max(nbytes, guess if unsure else 0)

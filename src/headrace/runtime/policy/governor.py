@@ -3,8 +3,12 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+import torch
+
+from headrace.backends import lacks_bf16_attention
 from headrace.errors import BudgetError
 from headrace.planning.plan import Need, Plan, Tier, takes_turns
 from headrace.planning.planner import Planner
@@ -13,6 +17,7 @@ from headrace.runtime.model.blocks import Block
 from headrace.runtime.options import Options
 from headrace.runtime.policy.activations import Activations
 from headrace.runtime.policy.budgets import Budgets
+from headrace.runtime.policy.lookout import Lookout, estimate
 from headrace.runtime.policy.turns import Turns
 from headrace.runtime.policy.waiting import Waiting
 from headrace.runtime.recovery.shortage import bytes_wanted
@@ -26,6 +31,10 @@ CALM_PASSES = 3
 """After so many with the same plan and size of input, the allocator has what it needs."""
 SLOW_PASS = 1.0
 """In seconds. Preparing for a failure costs such a pass little, so it is always done."""
+NO_BF16_ATTENTION = (
+    "On %s, attention in bfloat16 takes memory by the square of the input's length. For images, videos and long "
+    "prompts, pass dtype='float16', or 'float32' if the model overflows in that."
+)
 
 
 class Governor:
@@ -35,6 +44,10 @@ class Governor:
         self.store, self._publish, self.on_pressure = store, publish, options.on_pressure
         self.budgets = Budgets(options, store.backend, store.tiers.second, store.ledger)
         self.activations = Activations(store.backend, self.budgets.gauge(self.budgets.top))
+        self._lookout = Lookout(self.budgets, self.activations)
+        self.looks_out = False
+        """Whether `before_block` is to be called in this pass."""
+        self._may_warn = lacks_bf16_attention(store.backend.device)
         self._waiting = Waiting(store.ledger)
         self.plan: Plan
         self.paused = False
@@ -130,6 +143,10 @@ class Governor:
         self._fixed = Claim(self.budgets.gauge(top), sum(plan.fixed.values()))
         store.stale = stale
         log.info("New plan:\n%s", plan)
+        dtypes = (slot.placeholder.dtype for weight in store.weights for slot in weight.slots) if self._may_warn else ()
+        if torch.bfloat16 in dtypes:
+            self._may_warn = False
+            log.warning(NO_BF16_ATTENTION, store.backend.device)
 
     def replan(self, room: Mapping[Tier, int] | None = None) -> None:
         room = self.room() if room is None else room
@@ -144,13 +161,15 @@ class Governor:
 
     def begin_pass(self, component: str, arguments: Sequence[Any]) -> bool:
         """True if the plan no longer suits."""
-        self.budgets.resting = False
+        self.budgets.resting = self.looks_out = False
         if component not in self._movable:
             return self.paused
         self.activations.begin_pass(component, arguments)
         now = time.perf_counter()
         self._is_slow, self._last_pass = now - self._last_pass > SLOW_PASS, now
         self._calm = 0 if self.activations.is_new else self._calm + 1
+        self.looks_out = self.store.backend.overcommits and (self.activations.is_new or self._is_slow)
+        self._lookout.begin_pass()
         turned = bool(self._taking_turns) and self._turns.begin_pass(component)
         expected = self.activations.expected(self._turns.running) if self.activations.measurable else (0, True)
         if expected != self.budgets.activations or self.activations.is_new:
@@ -158,7 +177,24 @@ class Governor:
         slowed = self.budgets.top is Tier.RAM and self._waiting.begin_pass()
         return turned or slowed or self.paused
 
+    def before_block(self, blocks: Sequence[Block], arguments: Iterable[object]) -> None:
+        """Shed weights if the module with these blocks would leave too little memory. Takes the lock itself."""
+        store, top, need = self.store, self.budgets.top, estimate(blocks, arguments)
+        if self._squeeze == 0 or self.paused or len(store.threads) > 1 or not self._lookout.is_short(need):
+            return
+        with store.lock, torch.inference_mode(False), torch.no_grad():
+            store.backend.empty_cache()
+            if self.on_pressure and (missing := self._lookout.missing(need)) > 0:
+                self.on_pressure(store.backend.device, missing)
+            if self._lookout.is_short(need):
+                now = min(self._in_use[top], self.budgets.gauge(top).held, self._squeeze or self._in_use[top])
+                self._squeeze = max(now - max(self._lookout.missing(need), now // 16), 0)
+                with suppress(BudgetError):  # A smaller share of the device would need more RAM than its budget.
+                    self.replan(self._squeezed())
+                store.backend.empty_cache()
+
     def end_pass(self) -> None:
+        self.looks_out = False
         self._waiting.end_pass()
         if self.activations.end_pass():
             self._next_look = 0.0

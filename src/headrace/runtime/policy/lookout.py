@@ -1,0 +1,51 @@
+"""Sees a shortage coming during a pass, on a device where no error would tell of it.
+
+Before each block, what it will allocate is estimated from its inputs. That is taken off the memory that was last seen
+to be free, as if none of it came back, and the system is asked again when that runs low or some time has passed.
+"""
+
+import time
+from collections.abc import Iterable
+
+from headrace.runtime.model.blocks import Block
+from headrace.runtime.policy.activations import Activations, tensors_in
+from headrace.runtime.policy.budgets import Budgets
+
+COPIES_OF_INPUT, COPIES_OF_OUTPUT = 8, 3
+"""How many a block is taken to hold at once: norms and residuals, and the two halves of an MLP with their product."""
+LOOK_EVERY = 0.1
+"""In seconds, for what other programs take."""
+
+
+class Lookout:
+    """Activations may use the upper half of the headroom."""
+
+    def __init__(self, budgets: Budgets, activations: Activations) -> None:
+        self._budgets, self._activations = budgets, activations
+        self._spare, self._next_look = 0, 0.0
+
+    def begin_pass(self) -> None:
+        self._next_look = 0.0
+
+    def is_short(self, need: int) -> bool:
+        """Whether a block that allocates `need` bytes would leave too little."""
+        self._spare -= need
+        if self._spare < 0 or time.perf_counter() >= self._next_look:
+            free, headroom = self._budgets.free_and_headroom()
+            self._spare, self._next_look = free - need - headroom // 2, time.perf_counter() + LOOK_EVERY
+            self._activations.sample(need)
+        return self._spare < 0
+
+    def missing(self, need: int) -> int:
+        """The bytes to free, for all the headroom to be left."""
+        free, headroom = self._budgets.free_and_headroom()
+        return need + headroom - free
+
+
+def estimate(blocks: Iterable[Block], arguments: Iterable[object]) -> int:
+    """The bytes that a module will allocate. Its widest output is its input, widened as a weight's shape says."""
+    largest = max((tensor.numel() * tensor.dtype.itemsize for tensor in tensors_in(arguments)), default=0)
+    weights = (weight for block in blocks if not block.is_partial for weight in block.weights)
+    shapes = (slot.placeholder.shape for weight in weights for slot in weight.slots)
+    widening = max((shape[0] / shape[1] for shape in shapes if len(shape) > 1 and shape[1]), default=0)
+    return int(largest * (COPIES_OF_INPUT + COPIES_OF_OUTPUT * widening))
