@@ -44,6 +44,20 @@ def test_on_windows_other_programs_are_seen_and_nothing_is_paged(sim, windows):
     assert 15 * LAYER < handle.stats().vram_bytes <= 20 * LAYER
 
 
+def test_on_windows_weights_give_way_to_a_growing_cache_before_it_is_paged(sim, windows):
+    def remember(layer, args):
+        cache.append(args[0].clone())
+
+    windows(100 * LAYER)
+    headrace.offload(model := Net(60), device=sim)
+    cache = []
+    for layer in model.layers:
+        layer.register_forward_pre_hook(remember)
+    with torch.no_grad():
+        model(torch.ones(WIDTH, WIDTH, device=sim))
+    assert (len(cache), ledger.paged) == (60, 0)
+
+
 def test_on_windows_an_8_gb_card_keeps_700_mib(sim, windows):
     windows(8 * GIB)
     handle = headrace.offload(model := Net(), device=sim)
@@ -154,6 +168,14 @@ def test_an_integrated_gpu_has_one_budget_that_includes_the_page_cache(sim, tmp_
     run(model, sim)
     stats = handle.stats()
     assert 20 * LAYER < stats.vram_bytes + stats.ram_bytes <= 26 * LAYER
+
+
+def test_an_integrated_gpu_computes_the_same_in_any_order(sim, tmp_path):
+    ledger.integrated = True
+    pair = Twins(sim, tmp_path, lambda: Net(16), budget=0.4)
+    for order in (range(16), range(0, 16, 3), range(15, -1, -1)):
+        pair.agree(order=order)
+        pair.handle.release()
 
 
 def test_memory_that_the_firmware_set_aside_is_the_gpus_own(sim):

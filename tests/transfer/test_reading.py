@@ -133,7 +133,7 @@ def test_cgroup_limits_count(tmp_path, monkeypatch, files, expected):
 def test_auto_follows_what_is_free(twins, monkeypatch):
     monkeypatch.setattr(host, "memory", lambda: (2_000_000, 4_000_000))
     pair = twins(budget="auto")
-    assert 1_000_000 < pair.handle.plan.budgets["ram"] < 1_600_000
+    assert pair.handle.plan.budgets["ram"] == 1_600_000
     assert twins(ram="25%").handle.plan.budgets["ram"] == 1_000_000
     assert twins(ram="auto", headroom="1.9MB").handle.plan.budgets["ram"] < 1_000_000
 
@@ -170,7 +170,7 @@ def test_ranks_on_one_host_divide_what_is_free(twins, monkeypatch):
     for taken in (0, 3 * GB):  # The last to load gets as much as the first.
         monkeypatch.setattr(host, "memory", lambda taken=taken: (4 * GB - taken, 8 * GB))
         monkeypatch.setattr(host, "held_by_other_ranks", lambda own, taken=taken: taken)
-        assert budgets.room({})["ram"] == pytest.approx(0.9 * GB, rel=0.01)
+        assert budgets.room({})["ram"] == pytest.approx(GB, rel=0.01)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it relies on how Linux counts memory")

@@ -19,6 +19,7 @@ from headrace.runtime.memory.store import Store
 from headrace.runtime.model import binding
 from headrace.runtime.model.blocks import Block, GatedModule
 from headrace.runtime.model.weights import Slot
+from headrace.runtime.policy.governor import Governor
 from headrace.runtime.recovery import purity, shortage
 from headrace.runtime.recovery.purity import Before
 from headrace.tensors.lazy import Lazy
@@ -31,6 +32,7 @@ class Driver(Protocol):
     """What a gate needs of the engine."""
 
     store: Store
+    governor: Governor
     closed: bool
 
     @property
@@ -146,6 +148,8 @@ class Gate:
 
     @never_compiled
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Before | None:
+        if (governor := self.engine.governor).looks_out:
+            governor.before_block(self._blocks, (*args, *kwargs.values()))
         # Watching costs microseconds for each module inside, which a short pass would feel.
         if type(module) in purity.STATELESS or self.falls_back or self.engine.is_watchful:
             return purity.observe(module, (args, kwargs), self.engine.store.backend.device)

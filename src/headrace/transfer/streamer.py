@@ -249,7 +249,7 @@ class Streamer:
             job.join()
         for load in loads:
             # Its memory may be freed, and the allocator knows only the order of the computation.
-            if load.copy and not self._backend.shares_ram:
+            if load.copy and not self._backend.defers_copies:
                 self._backend.wait_for(load.copy.result)
 
 

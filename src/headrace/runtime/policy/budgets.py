@@ -138,5 +138,5 @@ class Budgets:
             return 0
         nbytes, unsure = self.activations
         if tier is Tier.RAM:
-            return guess * 3 // 10
+            return max(nbytes - headroom // 4, 0)
         return max(nbytes, guess if unsure else 0)
