@@ -206,7 +206,7 @@ class Sequence:
 
 EDITS = [
     lambda module, name, weight: weight.data.mul_(0.5),
-    lambda module, name, weight: weight[3].data.neg_(),
+    lambda module, name, weight: weight[0].data.neg_(),
     lambda module, name, weight: weight.__setitem__(1, 0.01),
     lambda module, name, weight: setattr(weight, "data", weight.data * -1),
     lambda module, name, weight: setattr(module, name, nn.Parameter(weight * 0.75)),
