@@ -2,7 +2,9 @@ import pytest
 import torch
 import transformers
 from gguf_files import make
+from quantization.test_packed import write_gguf
 from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 from transformers.models.gpt_oss import modeling_gpt_oss
 
 import headrace
@@ -80,6 +82,28 @@ def test_depthwise_convolutions_are_computed_in_float32(name):
     found, dtypes = run()
     assert dtypes == {"float"}
     torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
+
+
+@torch.no_grad()
+def test_a_weight_that_cannot_be_fused_is_multiplied_in_float32(tmp_path, monkeypatch):
+    heads, rank, size = 2, 1024, 32
+    stored = {name: torch.randn(heads, *shape) for name, shape in {"k_b": (rank, size), "v_b": (size, rank)}.items()}
+    write_gguf(tmp_path / "file", stored, kind="Q8_0")
+    file = headrace.open_checkpoint(tmp_path / "file")
+    sizes = {"kv_lora_rank": rank, "qk_nope_head_dim": size, "v_head_dim": size, "qk_rope_head_dim": 8}
+    config = transformers.DeepseekV3Config(
+        hidden_size=32, num_attention_heads=heads, num_key_value_heads=heads, q_lora_rank=None, **sizes
+    )
+    config._attn_implementation = "sdpa"
+    layer, results, upcast_calls = DeepseekV3Attention(config, 0).bfloat16().eval(), [], []
+    state = layer.state_dict() | {"kv_b_proj.weight": torch.cat([file["k_b"].mT, file["v_b"]], 1).flatten(0, 1)}
+    monkeypatch.setattr(upcast, "_by_tiles", lambda *args, _own=upcast._by_tiles: upcast_calls.append(1) or _own(*args))
+    x, rotation = torch.randn(1, 9, 32).bfloat16(), torch.ones(1, 9, 8).bfloat16()
+    for fused in (False, True):
+        headrace.offload(layer, checkpoint=state, fused=fused, device="cpu")
+        results.append(layer(x, (rotation, rotation), None)[0])
+        assert len(upcast_calls) == fused
+    torch.testing.assert_close(*results, atol=0.05, rtol=0.02)
 
 
 @pytest.mark.parametrize("ending", ["remove", "unfuse", "delete"])

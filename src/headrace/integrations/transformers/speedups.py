@@ -72,7 +72,7 @@ def install(model: nn.Module, engine: object) -> None:
             wrap(_SDPA, "function", attention.with_grouped_queries)
         if implementation == "eager" and hasattr(file := sys.modules.get(cls.__module__), "eager_attention_forward"):
             wrap(file, "eager_attention_forward", upcast.call)
-        if "forward" in vars(cls) and any(map(upcast.is_depthwise, module.children())):
+        if "forward" in vars(cls) and any(map(upcast.helps, module.children())):
             wrap(cls, "forward", upcast.call)
 
 

@@ -1,7 +1,8 @@
 """Operators that most CPUs compute many times faster in fp32 than in 16 bits, casts included.
 
-They are the products of eager attention (gpt-oss, Gemma 2) over a prompt, and the depthwise convolutions of linear
-attention and Mamba layers (Qwen 3.5, Nemotron-H), which torch does one channel at a time in 16 bits.
+They are the products of eager attention (gpt-oss, Gemma 2) over a prompt; the depthwise convolutions of linear
+attention and Mamba layers (Qwen 3.5, Nemotron-H), which torch does one channel at a time in 16 bits; and linear layers
+whose packed weight no kernel can multiply (DeepSeek's `kv_b_proj` in GGUF, which gets the whole context each time).
 """
 
 from collections.abc import Callable
@@ -10,15 +11,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from headrace.tensors.lazy import Lazy, real
 
 FEWEST_ROWS = 4
-"""With fewer queries, casting the keys and values costs more than it saves."""
+"""With fewer, casting the other operand costs more than it saves."""
 MOST_VALUES = 1 << 20
-"""Heads are multiplied together while their fp32 copies have no more elements than this."""
+"""About the most elements of an operand or a result that are held in fp32 at a time."""
+
+_unfused = WeakIdKeyDictionary()
+"""For each weight that has been asked about, whether it is dequantized for a product."""
 
 
-def is_depthwise(module: nn.Module) -> bool:
-    return isinstance(module, nn.Conv1d) and module.groups == module.in_channels > 1
+def helps(layer: nn.Module) -> bool:
+    if isinstance(layer, nn.Conv1d):
+        return layer.groups == layer.in_channels > 1
+    return isinstance(layer, nn.Linear) and _is_unfused(layer.weight)
+
+
+def _is_unfused(weight: Tensor) -> bool:
+    if not isinstance(weight, Lazy) or (packing := weight._storage.packed) is None:
+        return False
+    if weight not in _unfused:
+        _unfused[weight] = packing.matrix(weight._layout) is None
+    return bool(_unfused[weight])
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -34,6 +51,8 @@ class _Upcast(TorchFunctionMode):
             return out.to(args[0].dtype)
         if func in (torch.matmul, Tensor.matmul) and not kwargs and _is_slow_product(*args):
             return _by_heads(*args)
+        if func is nn.functional.linear and not kwargs and _is_slow_linear(*args):
+            return _by_tiles(*args)
         return func(*args, **kwargs)
 
 
@@ -57,4 +76,18 @@ def _by_heads(left: Tensor, right: Tensor) -> Tensor:
         for first in range(0, heads, step):
             some = sequence, slice(first, first + step)
             out[some] = left[some].float() @ right[some].float()
+    return out
+
+
+def _is_slow_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    if bias is not None or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not _is_unfused(weight):
+        return False
+    return x.dtype == weight.dtype and x.element_size() == 2 and x.shape[:-1].numel() >= FEWEST_ROWS
+
+
+def _by_tiles(x: Tensor, weight: Tensor, bias: None = None) -> Tensor:
+    out, wide = x.new_empty(*x.shape[:-1], len(weight)), x.float()
+    step = max(MOST_VALUES // max(x.shape[-1], x.shape[:-1].numel()), 256)
+    for part, tile in zip(out.split(step, -1), real(weight).split(step), strict=True):
+        part.copy_(nn.functional.linear(wide, tile.float()))
     return out
