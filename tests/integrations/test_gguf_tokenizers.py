@@ -75,6 +75,7 @@ def test_a_tokenizer_that_cannot_be_built_comes_from_the_config(tmp_path, traine
     for change, words in [
         ({"pre": "unheard-of"}, "'unheard-of'.*config="),
         ({"merges": None}, "lacks tokenizer.ggml.merges.*config="),
+        ({"model": "rwkv"}, "'rwkv', is not read.*config="),
         ({"tokens": None}, "no tokenizer.*config="),
     ]:
         path = edited("llama", tmp_path / "file", metadata | described(**change))

@@ -5,9 +5,11 @@ import os
 from typing import Any
 
 from headrace.errors import CheckpointError, HeadraceError
+from headrace.formats.messages import quote
 from headrace.integrations import pretrained
 from headrace.integrations.hub import Repository, pipeline_index
 from headrace.integrations.remote import first_line
+from headrace.integrations.transformers.llama_cpp.header import PASS_CONFIG
 
 log = logging.getLogger("headrace")
 
@@ -16,8 +18,9 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 def load_tokenizer(source: str | os.PathLike[str], **arguments: Any) -> Any:
-    """The tokenizer of a model, or its processor if it also takes images or sound. No weights are downloaded.
+    """The tokenizer of a model, or its processor if it also takes images or sound.
 
+    No weights are downloaded, unless they are T5's in GGUF, whose tokenizer transformers reads from the whole file.
     Takes the arguments of `from_pretrained` that say where a model is, such as `revision`, `token`, `gguf_file` and
     `config`. Others go to transformers' `AutoTokenizer`. A GGUF file's own tokenizer is used unless `config` has one.
     """
@@ -54,9 +57,11 @@ def _of_gguf(repository: Repository, arguments: dict[str, Any]) -> Any:
         if _has(repository, "", _TOKENIZER_FILES):
             return None
         raise CheckpointError(f"{repository.file}: it has no tokenizer. Pass config=, with a model that has one.")
-    if metadata.get("tokenizer.ggml.model") in vocabulary.KINDS:
+    if (kind := metadata.get("tokenizer.ggml.model")) in vocabulary.KINDS:
         arguments.pop("trust_remote_code", None)
         return vocabulary.tokenizer(metadata, str(repository.file), arguments)
+    if kind != "t5":
+        raise CheckpointError(f"{repository.file}: its kind of tokenizer, {quote(kind)}, is not read. {PASS_CONFIG}")
     repository.fetch_file()
     return AutoTokenizer.from_pretrained(repository.file.parent, gguf_file=repository.file.name, **arguments)
 
