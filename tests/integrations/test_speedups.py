@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import pytest
 import torch
 import transformers
@@ -118,7 +121,8 @@ def test_nothing_is_left_changed_once_a_model_is_no_longer_fused(name, ending, m
     config._experts_implementation = "grouped_mm"
     handle = headrace.offload(model, storage_dtype="int8", device="cpu")
     assert functions() != before
-    assert config._experts_implementation == "headrace"
+    assert config._experts_implementation == copy.deepcopy(config)._experts_implementation == "headrace"
+    assert pickle.loads(pickle.dumps(config))._experts_implementation == "grouped_mm"
     if ending == "remove":
         handle.remove()
     elif ending == "unfuse":

@@ -15,7 +15,18 @@ from headrace.runtime.experts import operators
 from headrace.runtime.experts.tables import table_of
 from headrace.tensors.lazy import HANDLERS, is_packed
 
-NAME = "headrace"
+
+class _Name(str):
+    """A pickled model is a plain one, and may be loaded where this name is not registered."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, ("grouped_mm",)
+
+    def __deepcopy__(self, memo: Any) -> "_Name":
+        return self
+
+
+NAME = _Name("headrace")
 
 HANDLERS["transformers::grouped_mm_fallback"] = operators.grouped_mm  # What it calls on GPUs before sm_80.
 
@@ -40,7 +51,7 @@ def _uninstall(config: Any, before: str | None) -> None:
 def _register() -> None:
     from transformers.integrations.moe import ExpertsInterface
 
-    ExpertsInterface.register(NAME, functools.partial(_forward, ExpertsInterface()["grouped_mm"]))
+    ExpertsInterface.register(str(NAME), functools.partial(_forward, ExpertsInterface()["grouped_mm"]))
 
 
 def _forward(general: Any, module: Any, hidden_states: torch.Tensor, top_k_index: Any, top_k_weights: Any) -> Any:
