@@ -124,7 +124,7 @@ def read_part(file: File) -> tuple[dict[str, Entry], dict[str, Any]]:
     start = -(-cursor.at // alignment) * alignment
     entries: dict[str, Entry] = {}
     end = start
-    for name, shape, kind, offset in sorted(listed, key=lambda each: each[3]):
+    for name, shape, kind, offset in sorted(listed, key=lambda tensor: tensor[3]):
         if name in entries or start + offset < end:
             raise bad_tensor(file, name, "is listed twice, or overlaps another")
         entries[name] = _entry(file, name, shape, kind, start + offset, metadata.get(f"comfy.gguf.orig_shape.{name}"))
@@ -150,7 +150,7 @@ def _entry(file: File, name: str, shape: tuple[int, ...], kind: int, offset: int
             file, name, f"ends at byte {offset + nbytes:,}, but the file has only {file.size:,}", UNFINISHED
         )
     if original is not None:
-        sizes = isinstance(original, list) and all(type(each) is int and each > 0 for each in original)
+        sizes = isinstance(original, list) and all(type(size) is int and size > 0 for size in original)
         if not sizes or math.prod(original) != math.prod(shape):
             raise bad_tensor(file, name, f"cannot have had the shape {quote(original)}")
         shape = tuple(original)

@@ -33,9 +33,9 @@ class Checkpoint(Mapping[str, Any]):
         """`whole` includes what lies beside the `state_dict` entry in a file of torch.save."""
         self.path = os.fspath(path)
         self._entries, self.metadata = read_entries(path, variant, whole)
-        files = {id(each.versions): each.versions for each in self._entries.values() if isinstance(each, Pickled)}
+        files = {id(entry.versions): entry.versions for entry in self._entries.values() if isinstance(entry, Pickled)}
         self.is_pickled = bool(files)
-        self._metadata = {module: each for versions in files.values() for module, each in versions.items()}
+        self._metadata = {module: version for versions in files.values() for module, version in versions.items()}
         """The modules' versions, where `load_state_dict` looks for them."""
         dtypes = {name: entry.dtype for name, entry in self._entries.items() if isinstance(entry, Entry)}
         self._entries |= markers_in_header(self.metadata, dtypes)  # As keys, they go wherever the tensors go.

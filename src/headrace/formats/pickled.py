@@ -157,7 +157,7 @@ def _flatten(state: Mapping[Any, Any], prefix: str, versions: dict[str, Any]) ->
 def _check(file: File, name: str, value: Any, storages: _Storages) -> None:
     for tensor in torch_private.tree_leaves(value):
         if names := inner_names(tensor):
-            _check(file, name, [getattr(tensor, each) for each in names], storages)
+            _check(file, name, [getattr(tensor, inner) for inner in names], storages)
         elif isinstance(tensor, torch.Tensor):
             if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
                 raise bad_tensor(file, name, "is sparse, conjugate or of a torch.ao dtype", "Save it as a dense one.")

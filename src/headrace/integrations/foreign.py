@@ -45,7 +45,7 @@ def translate(model: nn.Module, state: State, where: str) -> State:
             continue
         if (count := filled(own, candidate)) > most:
             best, most = (
-                {key: each for key, each in candidate.items() if key in own or not _COMPONENT.match(key)},
+                {key: value for key, value in candidate.items() if key in own or not _COMPONENT.match(key)},
                 count,
             )
         if most == len(own):

@@ -40,7 +40,7 @@ def refuse_unread(quantization: Any, name: str) -> None:
         )
 
 
-def widened_state(checkpoint: Checkpoint, quantization: Any) -> dict[str, Any]:
+def packed_state(checkpoint: Checkpoint, quantization: Any) -> dict[str, Any]:
     """The checkpoint's tensors, with codes and their scales as packed weights."""
     refuse_unread(quantization, checkpoint.path)
     stated = stated_in(quantization) if quantization else stated_beside(checkpoint.path)
@@ -81,13 +81,13 @@ def codes_for(
 ) -> dict[int, torch.Tensor]:
     """The real values, by the identity of the parameter that has their stand-in."""
     values = {}
-    for name, each in model.named_parameters() if stand_ins else ():
-        if _holds_codes(each):
-            _, codes = stand_ins.get(each.data_ptr(), (None, None))
-            if codes is None or codes.shape != each.shape or not each.is_contiguous():
+    for name, parameter in model.named_parameters() if stand_ins else ():
+        if _holds_codes(parameter):
+            _, codes = stand_ins.get(parameter.data_ptr(), (None, None))
+            if codes is None or codes.shape != parameter.shape or not parameter.is_contiguous():
                 raise CheckpointError(
                     f"{where}: transformers rearranges {name!r}, so it cannot be read lazily. "
                     "Load the model with transformers, and call headrace.offload(model)."
                 )
-            values[id(each)] = codes
+            values[id(parameter)] = codes
     return values

@@ -97,7 +97,7 @@ def _fit_plan(config: Any, cls: type, count: int) -> None:
             "Run it in one process, or from Python give tp_plan= a dict."
         )
     heads = [getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads")]
-    if any(isinstance(each, int) and each % count for each in heads):
+    if any(isinstance(number, int) and number % count for number in heads):
         config.base_model_tp_plan = {name: new for name in plan if (new := _for_all_heads(name, plan[name]))}
 
 

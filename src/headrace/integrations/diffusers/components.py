@@ -51,7 +51,7 @@ class Component:
         """None unless it is a lone file in 16 bits: packed weights have no dtype to compute in."""
         if not self.repository.file:
             return None
-        state = quantization.widened_state(Checkpoint(self.repository.file), None)
+        state = quantization.packed_state(Checkpoint(self.repository.file), None)
         dtype = quantization.main_dtype(state)
         return dtype if dtype.itemsize == 2 and not any(map(is_packed, state.values())) else None
 

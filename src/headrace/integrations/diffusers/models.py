@@ -36,7 +36,7 @@ def build(
         refuse_unknown(name, [*NAMES, *accepted, "revision", "subfolder", "variant"])
 
     checkpoint = Checkpoint(repository.weights(subfolder, variant), variant, mapped=True)
-    state = quantization.widened_state(checkpoint, quantized)
+    state = quantization.packed_state(checkpoint, quantized)
     dtype = dtype or quantization.main_dtype(state)
     before = torch.get_default_dtype()
     try:

@@ -80,7 +80,7 @@ def build(
         passed.setdefault("generation_config", saved)
 
     checkpoint = single or Checkpoint(repository.weights(subfolder, variant), variant, mapped=True)
-    state = dict(checkpoint) if by_library else quantization.widened_state(checkpoint, quantized)
+    state = dict(checkpoint) if by_library else quantization.packed_state(checkpoint, quantized)
     if any(map(is_packed, state.values())) and not is_gguf:
         stated = config.dtype if config.dtype and config.dtype.itemsize > 1 else None
         dtype = dtype or stated or quantization.main_dtype(state)
@@ -95,8 +95,8 @@ def build(
     stand_ins = quantization.stand_in_for_codes(state) if by_library else {}
     # Small vectors are read now, since some models' initialisers write to them in place.
     state = {
-        name: real(each) if _is_small_vector(each) or (by_library and each.dim() < 2) else each
-        for name, each in state.items()
+        name: real(value) if _is_small_vector(value) or (by_library and value.dim() < 2) else value
+        for name, value in state.items()
     }
     with _explained(mismatch), ranks.no_warm_up() if split else nullcontext():
         model, info = cls.from_pretrained(

@@ -35,14 +35,14 @@ class Pace:
 
     def worth_another(self, confidences: Sequence[float]) -> bool:
         """Whether to go on, after drafting tokens with these probabilities."""
-        return math.prod(self._chances[_bin(each)] for each in confidences) * self._acceptance > self._bar
+        return math.prod(self._chances[_bin(confidence)] for confidence in confidences) * self._acceptance > self._bar
 
     def _learn(self, rounds: list[Round]) -> None:
         # Each range starts as if two tokens had shown the draft's confidence to be right.
         accepted, judged = [2 * (at + 0.5) / BINS for at in range(BINS)], [2] * BINS
-        for each in rounds:
-            for at, confidence in enumerate(each.confidences[: each.accepted + 1]):
-                accepted[_bin(confidence)] += at < each.accepted
+        for past in rounds:
+            for at, confidence in enumerate(past.confidences[: past.accepted + 1]):
+                accepted[_bin(confidence)] += at < past.accepted
                 judged[_bin(confidence)] += 1
         self._chances = [hits / count for hits, count in zip(accepted, judged, strict=True)]
         self._acceptance = sum(accepted) / sum(judged)
@@ -54,13 +54,13 @@ def _bin(confidence: float) -> int:
 
 
 def _tokens_a_second(rounds: list[Round]) -> float:
-    return sum(each.accepted + 1 for each in rounds) / sum(each.draft_seconds + each.check_seconds for each in rounds)
+    return sum(past.accepted + 1 for past in rounds) / sum(past.draft_seconds + past.check_seconds for past in rounds)
 
 
 def _token_seconds(rounds: list[Round]) -> float:
     """Drafting one more token, and checking it: that is free while the disk sets the pace, but not with experts."""
-    lengths = [len(each.confidences) for each in rounds]
-    seconds = sum(each.draft_seconds for each in rounds) / sum(lengths)
+    lengths = [len(past.confidences) for past in rounds]
+    seconds = sum(past.draft_seconds for past in rounds) / sum(lengths)
     if len(rounds) >= FEWEST_FOR_A_SLOPE and len(set(lengths)) > 1:
-        seconds += max(linear_regression(lengths, [each.check_seconds for each in rounds]).slope, 0)
+        seconds += max(linear_regression(lengths, [past.check_seconds for past in rounds]).slope, 0)
     return seconds
