@@ -27,11 +27,11 @@ _unfused = WeakIdKeyDictionary()
 def helps(layer: nn.Module) -> bool:
     if isinstance(layer, nn.Conv1d):
         return layer.groups == layer.in_channels > 1
-    return isinstance(layer, nn.Linear) and _is_unfused(layer.weight)
+    return isinstance(layer, nn.Linear) and any(map(_is_unfused, layer.parameters(recurse=False)))
 
 
 def _is_unfused(weight: Tensor) -> bool:
-    if not isinstance(weight, Lazy) or (packing := weight._storage.packed) is None:
+    if not isinstance(weight, Lazy) or weight.dim() != 2 or (packing := weight._storage.packed) is None:
         return False
     if weight not in _unfused:
         _unfused[weight] = packing.matrix(weight._layout) is None
