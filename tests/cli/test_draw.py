@@ -20,8 +20,11 @@ from typer.testing import CliRunner
 import headrace
 from headrace.cli import app
 from headrace.generation import images
+from headrace.generation.adapters import add_loras
+from headrace.generation.drawing.call import Call
 
 SMALL = ("--steps", 3, "--width", 16, "--height", 16, "--seed", 7, "--device", "cpu")
+DENOISERS = ("transformer", "transformer_2")
 SHORT = ("--set", "max_sequence_length=8")
 
 
@@ -102,6 +105,93 @@ def test_guidance_is_the_input_of_a_model_that_has_one():
     [picture] = images.draw(pipeline, ["a mill"], settings, seed=7, note=notes.append)
     assert picture.frames[0].tobytes() == plain(pipeline, guidance_scale=9.0, max_sequence_length=8)
     assert "negative prompt has no effect" in notes[0]
+
+
+def test_a_distilled_model_is_not_guided_unless_told_otherwise(folders):
+    folder = folders("stable_diffusion")
+    Path("sd_turbo.safetensors").write_bytes((folder / "unet/diffusion_pytorch_model.safetensors").read_bytes())
+    result = run(folder, "a mill", *SMALL, "--component", "unet=sd_turbo.safetensors")
+    assert '"turbo" in its name, so guidance is off' in result.stderr
+    assert Image.open("output.png").tobytes() == plain(folder, guidance_scale=1.0) != plain(folder)
+
+
+def test_a_lone_denoiser_is_told_where_it_goes(folders):
+    file = folders("wan") / "transformer/diffusion_pytorch_model.safetensors"
+    assert f"--component transformer={file}" in run(file, "a mill", "--steps", 2, status=1).stderr
+
+
+def arguments_for(pipeline, **settings):
+    return Call(pipeline, images.Settings(**settings), True, print)._arguments
+
+
+def test_what_marks_a_model_as_distilled():
+    def scale(**settings):
+        return arguments_for(wan, **settings).get("guidance_scale")
+
+    wan = tiny.wan()
+    add_loras(wan, [(adapter("lightning_bolts_1008steps.safetensors"), 1.0, name) for name in DENOISERS])
+    assert scale() is None
+    for source, expected in (("turbo/wan", None), ("me/wan-de-distilled", None), ("me/Wan-Distilled", 1)):
+        for name in DENOISERS:
+            getattr(wan, name).register_to_config(_name_or_path=source)
+        assert scale() == expected
+    wan = tiny.wan()
+    add_loras(wan, [(adapter("v1.1-4steps-lora_HIGH.safetensors"), 1.0, None)])
+    assert scale() is None
+    wan.unload_lora_weights()
+    add_loras(wan, [("v1.1-4steps-lora_HIGH.safetensors", 1.0, name) for name in DENOISERS])
+    assert (scale(), scale(guidance=3), scale(extra={"guidance_scale": 2})) == (1, 3, 2)
+    krea = diffusers.Krea2Pipeline(tiny.FLOW(), None, None, None, None, is_distilled=True)
+    assert arguments_for(krea) == {"guidance_scale": 0}
+
+
+def test_no_guidance_is_one_pass_a_step():
+    pipeline, passes = tiny.ltx2(), []
+    pipeline.transformer.register_forward_hook(lambda _, __, result: passes.append(len(result[0])))
+    extra = {"max_sequence_length": 8, "spatio_temporal_guidance_blocks": [0]}
+    list(images.draw(pipeline, ["a mill"], images.Settings(2, 32, 32, frames=1, guidance=1, extra=extra)))
+    assert passes == [1, 1]
+
+
+def test_an_image_is_not_stretched():
+    def size(pipeline, image, **settings):
+        arguments = arguments_for(pipeline, images=[Image.new("RGB", image)], **settings)
+        return (arguments["width"], arguments["height"]) if "width" in arguments else arguments["image"].size
+
+    wan, flux, sd = tiny.wan(two=False), tiny.flux(), tiny.stable_diffusion()
+    wan.register_to_config(expand_timesteps=True)
+    assert (size(wan, (160, 90)), size(wan, (90, 160))) == ((832, 480), (480, 832))
+    assert (size(wan, (50, 100), width=320), size(wan, (50, 100), width=64, height=32)) == ((320, 640), (64, 32))
+    assert size(flux, (400, 100)) == (512, 128)
+    assert (size(sd, (400, 100)), size(sd, (400, 100), height=64)) == ((400, 100), (256, 64))
+
+
+def test_images_and_masks_as_editors_save_them():
+    colours, painted = numpy.array(noise("in.png")), numpy.zeros((16, 16), "uint8")
+    painted[:5] = 255
+
+    def saved(values):
+        Image.fromarray(values).save("saved.png")
+        return Path("saved.png")
+
+    erased, strokes = numpy.dstack([colours, 255 - painted]), numpy.dstack([painted] * 4)
+    for values in (painted, painted * numpy.uint16(257), erased, strokes):
+        assert images.open_mask(saved(values)).convert("L").tobytes() == painted.tobytes()
+    with pytest.raises(headrace.OptionError, match="all black"):
+        images.open_mask(saved(painted * 0))
+    grey = colours[..., 0]
+    assert images.open_image(saved(grey * numpy.uint16(257))).convert("L").tobytes() == grey.tobytes()
+    assert images.open_image(saved(erased), masked=True).tobytes() == colours.tobytes()
+    assert images.open_image(saved(erased)).tobytes() == (colours | painted[..., None]).tobytes()
+
+
+def test_a_video_says_how_its_colours_are_coded():
+    from headrace.generation.drawing.files import save
+
+    save(images.Picture([Image.new("RGB", (16, 16), (20, 200, 40))], 7, 1, {}, fps=8), Path("green.mp4"))
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), "-i", "green.mp4", "-f", "rawvideo", "-pix_fmt", "rgb24", "-"]
+    played = subprocess.run(command, capture_output=True)
+    assert b"bt709" in played.stderr and list(played.stdout[:3]) == pytest.approx([20, 200, 40], abs=4)
 
 
 def test_a_modular_pipeline_is_guided_by_its_guider(folders):
@@ -212,32 +302,22 @@ def test_decoding_that_runs_out_of_memory_loses_no_denoising(tmp_path, monkeypat
     pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "sd")
     with monkeypatch.context() as patch:
         patch.setattr(Decoder, "forward", forward)
-        result = run(tmp_path / "sd", "a mill", *SMALL, "--width", 32, "--height", 32, status=0 if largest else 1)
+        options = (*SMALL, "--width", 32, "--height", 32, "--count", 2)
+        result = run(tmp_path / "sd", "a mill", *options, status=0 if largest else 1)
     assert result.stderr.count("works in tiles") == 1
     if largest:
         vars(pipeline.vae).update(use_tiling=True, tile_sample_min_size=16, tile_latent_min_size=8)
         assert Image.open("output.png").tobytes() == plain(pipeline, **size)
     else:
-        with torch.no_grad():
-            decoded = pipeline.vae.decode(load_file("output.safetensors")["latents"]).sample
-        assert pipeline.image_processor.postprocess(decoded)[0].tobytes() == plain(pipeline, **size)
+        for name, seed in (("latents", 7), ("latents-2", 8)):
+            with torch.no_grad():
+                decoded = pipeline.vae.decode(load_file("output.safetensors")[name]).sample
+            assert pipeline.image_processor.postprocess(decoded)[0].tobytes() == plain(pipeline, seed=seed, **size)
 
 
 def test_a_video_has_its_sound_and_its_rate(folders):
-    options = (
-        *SMALL,
-        *SHORT,
-        "--width",
-        32,
-        "--height",
-        32,
-        "--frames",
-        9,
-        "--steps",
-        2,
-        "--set",
-        "spatio_temporal_guidance_blocks=[0]",
-    )
+    size = ("--width", 32, "--height", 32, "--frames", 9, "--steps", 2)
+    options = (*SMALL, *SHORT, *size, "--set", "spatio_temporal_guidance_blocks=[0]")
     run(folders("ltx2"), "a mill", *options, "--fps", 12)
     description = described("output.mp4")
     assert "12 fps" in description and re.search("Audio: aac.* 24000 Hz, stereo", description)
@@ -248,8 +328,6 @@ def test_a_video_has_its_sound_and_its_rate(folders):
 
 
 def test_a_video_is_written_at_the_rate_of_its_model():
-    from headrace.generation.drawing.call import Call
-
     def rate(pipeline, **settings):
         return Call(pipeline, images.Settings(**settings), True, print)._fps
 

@@ -45,11 +45,22 @@ def check(session: Session, options: PictureOptions) -> None:
     if options.mask is not None:
         if not session.images:
             raise OptionError("--mask needs the --image that it belongs to.")
-        _open(options.mask, "--mask")
+        _open_mask(options.mask, "--mask")
     if session.output and not session.prompts:
         from headrace.generation.drawing.files import check_suffix
 
         check_suffix(session.output)
+
+
+def refuse_a_part(model: Any, source: str) -> None:
+    """The file that ComfyUI calls a model is a denoiser alone, with no text encoder or VAE."""
+    if any(cls.__name__ == "ModelMixin" for cls in type(model).__mro__):  # diffusers may not be installed.
+        kind = type(model).__name__
+        name = "unet" if "UNet" in kind else "transformer" if "Transformer" in kind else "NAME"
+        raise OptionError(
+            f"{source} is a {kind}, which is one part of a pipeline. Name the pipeline's repository or folder too: "
+            f"headrace run PIPELINE PROMPT --component {name}={source}"
+        )
 
 
 def draw(pipeline: Any, session: Session, options: PictureOptions, loaded_with: dict[str, Any] | None = None) -> None:
@@ -59,7 +70,8 @@ def draw(pipeline: Any, session: Session, options: PictureOptions, loaded_with: 
     prompts = list(session.prompts.values()) if session.prompts else [session.prompt]
     seed = secrets.randbits(32) if session.seed is None else session.seed
     settings, each_prompt = _settings(session, options), options.count or 1
-    pictures = images.draw(pipeline, prompts, settings, seed, each_prompt, note=terminal.note)
+    at_once = session.batch_size or images.AT_ONCE
+    pictures = images.draw(pipeline, prompts, settings, seed, each_prompt, note=terminal.note, at_once=at_once)
     name = _output_name(session.output, images.makes_video(pipeline), options)
     may_replace = session.output is not None and len(prompts) * each_prompt == 1
     session.inputs.writable(name if may_replace else _unused(name))
@@ -75,7 +87,8 @@ def draw(pipeline: Any, session: Session, options: PictureOptions, loaded_with: 
         except DecodingError as error:
             from safetensors.torch import save_file
 
-            save_file({"latents": error.latents.contiguous()}, path := _unused(name.with_suffix(".safetensors")))
+            kept = {f"latents-{at}" if at > 1 else "latents": one for at, one in enumerate(error.latents, 1)}
+            save_file(kept, path := _unused(name.with_suffix(".safetensors")))
             raise HeadraceError(f"{error} The denoising is kept: {path} has what vae.decode() takes.") from error
         meter.add(steps)
 
@@ -97,7 +110,9 @@ def _origin(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings(session: Session, options: PictureOptions) -> "Settings":
-    from headrace.generation.images import Settings
+    from headrace.generation.images import Settings, open_image
+
+    masked = options.mask is not None or "mask_image" in session.settings
 
     def value_of(name: str, value: Any) -> Any:
         """The arguments that take images are given the names of files."""
@@ -105,20 +120,23 @@ def _settings(session: Session, options: PictureOptions) -> "Settings":
             return value
         if isinstance(value, list):
             return [value_of(name, part) for part in value]
-        return _open(value, f"--set {name}:") if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        flag = f"--set {name}:"
+        return _open_mask(value, flag) if "mask" in name else open_image(Path(os.path.expanduser(value)), flag)
 
     return Settings(
         **{name: value for name, value in vars(options).items() if name not in ("count", "mask")},
-        images=[_open(path, "--image") for path in session.images],
-        mask=None if options.mask is None else _open(options.mask, "--mask"),
+        images=[open_image(path, masked=masked) for path in session.images],
+        mask=None if options.mask is None else _open_mask(options.mask, "--mask"),
         extra={name: value_of(name, value) for name, value in session.settings.items()},
     )
 
 
-def _open(name: str | Path, flag: str) -> Any:
-    from headrace.generation.images import open_image
+def _open_mask(name: str, flag: str) -> Any:
+    from headrace.generation.images import open_mask
 
-    return open_image(Path(os.path.expanduser(name)), flag)
+    return open_mask(Path(os.path.expanduser(name)), flag)
 
 
 def _output_name(given: Path | None, is_video: bool, options: PictureOptions) -> Path:

@@ -75,6 +75,7 @@ def run(
             additions.add_loras(model)
             draw.draw(model, session, picture, vars(loading) | vars(additions))
         else:
+            draw.refuse_a_part(model, loading.model)
             shared.refuse(vars(picture), f"diffusion pipelines, and {loading.model} is not one")
             talk.check(model)
             tokenizer = loading.load_tokenizer()

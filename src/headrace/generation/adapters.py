@@ -40,6 +40,8 @@ def add_loras(
     if is_model and any(component for _, _, component in loras):
         raise OptionError("--lora takes COMPONENT= only for a diffusion pipeline.")
     names = [f"adapter{number}" for number in range(len(loras))]
+    if not is_model:  # Only its name tells that an adapter is for few steps without guidance.
+        names = [re.sub(r"\W", "_", f"{name}_{_stem(lora[0])}_") for name, lora in zip(names, loras, strict=True)]
     for name, (source, scale, component) in zip(names, loras, strict=True):
         if is_model:
             with _one_message(source):
@@ -50,6 +52,10 @@ def add_loras(
         target.set_adapter(names)
     else:
         target.set_adapters(names, [scale for _, scale, _ in loras])
+
+
+def _stem(source: str) -> str:
+    return os.path.basename(os.path.normpath(source)).removesuffix(".safetensors")
 
 
 @contextmanager
@@ -96,15 +102,14 @@ def _add_to_model(model: Any, source: str, name: str, scale: float) -> None:
 
 def _denoiser_for(pipeline: Any, source: str, named: str | None, note: Callable[[str], None]) -> str | None:
     """The two denoisers of a pipeline have the same names and shapes, so an adapter for one also fits the other."""
-    from headrace.integrations.diffusers.components import is_denoiser
+    from headrace.integrations.diffusers.components import denoisers_of
 
-    denoisers = sorted(name for name, model in pipeline.components.items() if is_denoiser(name) and model is not None)
+    denoisers = list(denoisers_of(pipeline))
     if named is not None and named not in denoisers:
         raise OptionError(f"--lora {named}=: name a denoiser of this pipeline ({', '.join(denoisers)}), or none.")
     if named is not None or len(denoisers) < 2:
         return named or next(iter(denoisers), None)
-    stem = os.path.basename(os.path.normpath(source)).removesuffix(".safetensors")
-    levels = {"".join(groups).lower() for groups in _NOISE.findall(stem)}
+    levels = {"".join(groups).lower() for groups in _NOISE.findall(_stem(source))}
     if len(levels) == 1 and denoisers == ["transformer", "transformer_2"]:
         denoiser = denoisers[levels == {"low"}]
         note(f"{source} goes on {denoiser}, the {levels.pop()}-noise denoiser, as its name says.")

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from headrace.errors import OptionError
+from headrace.generation.vision import as_seen, in_rgba
 
 log = logging.getLogger("headrace")
 
@@ -48,10 +49,28 @@ class Picture:
     """Samples from -1 to 1, by channel, and how many make a second."""
 
 
-def open_image(path: Path, flag: str = "--image") -> Image.Image:
+def open_image(path: Path, flag: str = "--image", masked: bool = False) -> Image.Image:
+    """`masked` keeps the colours beneath what is transparent: a mask editor saves its mask as the image's alpha."""
+    image = _read(path, flag)
+    return image.convert("RGB") if masked else as_seen(image)
+
+
+def open_mask(path: Path, flag: str = "--mask") -> Image.Image:
+    """White where the file is white. In a file with transparency, that is the mask, unless only white is painted."""
+    image = _read(path, flag)
+    mask = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image).convert("RGB")
+    alpha = image.getchannel("A")
+    if any(alpha.histogram()[:128]) and any(as_seen(image).convert("L").histogram()[:250]):
+        mask = alpha.point(lambda opacity: 255 - opacity).convert("RGB")
+    if not mask.getbbox():
+        raise OptionError(f"{flag} {path} is all black. Paint white, or erase, what is to be redrawn.")
+    return mask
+
+
+def _read(path: Path, flag: str) -> Image.Image:
     try:
         with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
+            return in_rgba(image)
     except (OSError, Image.DecompressionBombError) as error:
         raise OptionError(f"{flag} {path} cannot be read: {error}") from error
 
@@ -64,6 +83,7 @@ def draw(
     count: int = 1,
     on_step: Callable[[], None] | None = None,
     note: Callable[[str], None] = log.warning,
+    at_once: int = AT_ONCE,
 ) -> Iterator[Picture]:
     """`count` pictures for each prompt, from the seeds `seed`, `seed + 1` and so on. Each is what it would be alone.
 
@@ -80,8 +100,8 @@ def draw(
 
     def pictures() -> Iterator[Picture]:
         with tiling.when_memory_runs_out(call.pipeline, note):
-            for start in range(0, len(jobs), AT_ONCE):
-                runs = [call.run(prompt, seed, on_step) for prompt, seed in jobs[start : start + AT_ONCE]]
+            for start in range(0, len(jobs), at_once):
+                runs = [call.run(prompt, seed, on_step) for prompt, seed in jobs[start : start + at_once]]
                 for results in lockstep.run_all(call.pipeline, runs):
                     yield from results
 

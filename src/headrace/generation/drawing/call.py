@@ -6,14 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import diffusers
 import torch
 from PIL import Image
 
 from headrace.errors import HeadraceError, OptionError
-from headrace.generation.drawing import rates, tasks
+from headrace.generation.drawing import guidance, rates, sizes, tasks
 from headrace.generation.images import Picture, Settings, makes_video
-from headrace.integrations.diffusers.components import is_denoiser
 
 _PARAMETERS = {
     "steps": ("num_inference_steps",),
@@ -22,6 +20,7 @@ _PARAMETERS = {
     "frames": ("num_frames", "video_length"),
     "negative_prompt": ("negative_prompt",),
 }
+_SCALES = ("guidance_scale", "distilled_guidance_scale", "true_cfg_scale")
 _OURS = ("prompt", "generator", "output_type", "return_dict", "callback_on_step_end")
 _RESULT_FIELDS = ("images", "frames", "videos", "video")
 _RECORDED = ("num_inference_steps", "width", "height", "num_frames", "guidance_scale", "true_cfg_scale", "strength")
@@ -44,12 +43,14 @@ class Call:
         if has_prompt and "prompt" not in self._parameters:
             raise OptionError(f"{self._name} takes no prompt. Leave it out.")
         self._has_extras, self._note = bool(settings.extra), note
-        settings = self._resize_image(settings)
+        settings = self._fit_to_image(settings)
         for setting, names in _PARAMETERS.items():
             if (value := getattr(settings, setting)) is not None:
                 self._set(names, value, f"--{setting.replace('_', '-')}")
         if settings.guidance is not None:
             self._set_guidance(settings.guidance)
+        elif not self._arguments.keys() & _SCALES:
+            self._spare_a_distilled_model()
         self._complete_guidance()
         self._check_complete(has_prompt)
         self._check_steps()
@@ -67,27 +68,40 @@ class Call:
         value = self._arguments.get(name, self._parameters.get(name))
         return None if value is tasks.REQUIRED else value
 
-    def _resize_image(self, settings: Settings) -> Settings:
-        """Some image-to-image pipelines take no size, and keep the image's. Returns the settings that are left."""
-        image = self._arguments.get("image")
-        if "width" in self._parameters or not isinstance(image, Image.Image):
+    def _fit_to_image(self, settings: Settings) -> Settings:
+        """Returns the settings with a size that does not stretch the image."""
+        image = self._arguments.get("image", self._arguments.get("control_image"))
+        if not isinstance(image, Image.Image) or self._arguments.keys() & {"width", "height"}:
             return settings
-        self._arguments["image"] = image.resize((settings.width or image.width, settings.height or image.height))
+        usual = sizes.usual_size(self.pipeline, self._parameters)
+        if not (settings.width or settings.height or (usual and "width" in self._parameters)):
+            return settings
+        width, height = sizes.in_proportion(image.size, settings.width, settings.height, usual or image.size)
+        if "width" in self._parameters or "image" not in self._arguments:
+            return replace(settings, width=width, height=height)
+        self._arguments["image"] = image.resize((width, height))  # This pipeline takes no size, and keeps the image's.
         return replace(settings, width=None, height=None)
 
     def _set_guidance(self, scale: float) -> None:
         """A model either has the scale as an input, or runs a second pass. Pipelines have an argument for each way."""
-        components = self.pipeline.components
-        denoisers = [model for name, model in components.items() if is_denoiser(name) and model is not None]
-        has_input = denoisers[0].config.get("guidance_embeds") if denoisers else None
-        guiders = {name: part for name, part in components.items() if "guidance_scale" in _guider_config(part)}
-        if guiders and not has_input:
-            vars(self.pipeline).update({name: guider.new(guidance_scale=scale) for name, guider in guiders.items()})
-            return
-        names = ("guidance_scale", "distilled_guidance_scale", "true_cfg_scale")
-        self._set(names[::-1] if has_input is False else names, scale, "--guidance")
-        if scale <= 1 and "audio_guidance_scale" in self._parameters:  # Or the second pass would still run.
-            self._arguments.setdefault("audio_guidance_scale", scale)
+        is_input, guiders = guidance.is_an_input(self.pipeline), guidance.guiders(self.pipeline)
+        is_off = not is_input and scale <= guidance.scale_for_none(self.pipeline)
+        if guiders and not is_input:
+            for name, guider in guiders.items():
+                vars(self.pipeline)[name] = guider.new(guidance_scale=scale, enabled=not is_off)
+        else:
+            self._set(_SCALES[::-1] if is_input is False else _SCALES, scale, "--guidance")
+        if is_off:
+            self._arguments = guidance.other_passes_off(self._parameters) | self._arguments
+            if self._arguments.get("negative_prompt") and "true_cfg_scale" not in self._parameters:
+                self._note("The negative prompt has no effect while guidance is off.")
+
+    def _spare_a_distilled_model(self) -> None:
+        can_guide = self._parameters.keys() & _SCALES or guidance.guiders(self.pipeline)
+        if can_guide and (sign := guidance.sign_of_distillation(self.pipeline)):
+            advice = "" if "num_inference_steps" in self._arguments else " It needs few --steps, usually 4 to 8."
+            self._note(f"The model is distilled, by {sign}, so guidance is off. --guidance turns it on.{advice}")
+            self._set_guidance(guidance.scale_for_none(self.pipeline))
 
     def _complete_guidance(self) -> None:
         """A pipeline with `true_cfg_scale` runs its second pass only if it also has a negative prompt."""
@@ -182,15 +196,11 @@ class Call:
 
     def _record(self, pipeline: Any, prompt: str | None, seed: int) -> dict[str, Any]:
         values = {name: self._value(name) for name in (*_RECORDED, *self._arguments)}
-        if scale := _guider_config(getattr(pipeline, "guider", None)).get("guidance_scale"):
-            values["guidance_scale"] = scale
+        if guider := guidance.guiders(pipeline).get("guider"):
+            values["guidance_scale"] = guider.config.guidance_scale
         tiled = getattr(getattr(pipeline, "vae", None), "use_tiling", None) or None
         values = {"pipeline": self._name, "prompt": prompt, "seed": seed, **values, "fps": self._fps, "tiled": tiled}
         return {name: value for name, value in values.items() if _is_plain(value)}
-
-
-def _guider_config(component: Any) -> Any:
-    return component.config if isinstance(component, diffusers.BaseGuidance) else {}
 
 
 def _is_plain(value: Any) -> bool:

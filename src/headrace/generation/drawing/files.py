@@ -53,7 +53,8 @@ def _save_video(picture: Picture, path: Path, record: str) -> None:
             samples, rate = picture.sound
             samples.clip(-1, 1).T.astype("<f4").tofile(track := Path(folder, "sound"))
             command += ["-f", "f32le", "-ar", str(rate), "-ac", str(len(samples)), "-i", str(track), "-c:a", "aac"]
-        command += ["-vf", "scale=ceil(iw/2)*2:ceil(ih/2)*2"]  # H.264 needs even sizes.
+        # H.264 needs even sizes. Left alone, ffmpeg converts colours by BT.601, and players take HD video for BT.709.
+        command += ["-vf", "scale=ceil(iw/2)*2:ceil(ih/2)*2:out_color_matrix=bt709", "-colorspace", "bt709"]
         command += ["-c:v", "libx264", "-crf", "18", "-pix_fmt", "yuv420p", "-metadata", f"comment={record}"]
         ffmpeg = subprocess.Popen([*command, str(path.absolute())], stdin=subprocess.PIPE, stderr=complaints)
         with suppress(BrokenPipeError), ffmpeg:  # Then its status tells.

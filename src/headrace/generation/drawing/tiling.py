@@ -14,9 +14,9 @@ _TILE_SIZE = re.compile(r"tile_(sample|latent)_(min|stride|min_overlap)_(size|he
 
 
 class DecodingError(HeadraceError):
-    """The smallest tiles do not fit either. `latents` is what `vae.decode` was given."""
+    """The smallest tiles do not fit either. `latents` has what `vae.decode` was given, for each picture that failed."""
 
-    def __init__(self, latents: torch.Tensor) -> None:
+    def __init__(self, latents: list[torch.Tensor]) -> None:
         super().__init__("Decoding runs out of memory, even in the smallest tiles that this VAE has.")
         self.latents = latents
 
@@ -29,6 +29,7 @@ def when_memory_runs_out(pipeline: Any, note: Callable[[str], None]) -> Iterator
         yield
         return
     before, decode = {name: value for name, value in vars(vae).items() if _is_ours_to_change(name)}, vae.decode
+    undecoded: list[torch.Tensor] = []  # One list for all the errors, since only the first is raised to the caller.
 
     def decode_or_tile(latents: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         was_tiled = getattr(vae, "use_tiling", False)
@@ -40,11 +41,10 @@ def when_memory_runs_out(pipeline: Any, note: Callable[[str], None]) -> Iterator
                     raise
             # Outside the handler, so that the failed attempt's activations are free.
             if not _use_smaller_tiles(vae):
-                raise DecodingError(latents.cpu())
+                undecoded.append(latents.cpu().contiguous())
+                raise DecodingError(undecoded)
             if not was_tiled:
-                note(
-                    "Decoding ran out of memory, so the VAE now works in tiles. Pixels differ slightly from one piece."
-                )
+                note("Decoding ran out of memory, so the VAE now works in tiles, which changes pixels slightly.")
                 was_tiled = True
 
     vae.decode = decode_or_tile

@@ -73,6 +73,10 @@ def is_denoiser(name: str) -> bool:
     return name.startswith(("transformer", "unet"))
 
 
+def denoisers_of(pipeline: Any) -> dict[str, Any]:
+    return {name: part for name, part in sorted(pipeline.components.items()) if is_denoiser(name) and part is not None}
+
+
 def _is_text_encoder(name: str) -> bool:
     return name.startswith("text_encoder")
 

@@ -63,7 +63,7 @@ def build(
         if each.value is not each.tensor:
             put(each.tensor, each.slots, each.value)
     match.values = {}
-    model.register_to_config(_name_or_path=repository.name)
+    model.register_to_config(_name_or_path=str(repository.file or repository.name))
     return model.eval(), match
 
 
