@@ -41,6 +41,14 @@ def test_encoders_take_the_dtype_of_the_denoiser(tmp_path):
     same(draw(load(folder), max_sequence_length=8), draw(plain, max_sequence_length=8))
 
 
+def test_a_component_comes_from_another_pipeline(tmp_path):
+    base, tuned = (saved(tiny.stable_diffusion(), tmp_path / name) for name in ("base", "tuned"))
+    same(
+        load(base, unet=tuned).unet.state_dict(),
+        diffusers.UNet2DConditionModel.from_pretrained(tuned / "unet").state_dict(),
+    )
+
+
 def test_a_vae_keeps_its_dtype_in_a_pipeline_that_does_not_convert_for_it(tmp_path):
     folder = saved(tiny.stable_diffusion(), tmp_path, text_encoder=BF16, unet=BF16)
     ours = load(folder, model_class=diffusers.StableDiffusionImg2ImgPipeline)

@@ -43,7 +43,9 @@ class Component:
         other = open_beside(self.repository, path)
         options = {"model_class": self.options.get("model_class")}
         if not other.file:
-            return Component(other, "", options)
+            name = os.path.basename(self.subfolder)  # Of another pipeline, the model of the same name.
+            is_pipeline = not (other.folder / "config.json").exists() and (other.folder / name).is_dir()
+            return Component(other, name if is_pipeline else "", options)
         config = self.repository.folder / self.subfolder
         return Component(replace(self.repository, file=other.file), self.subfolder, {**options, "config": config})
 
