@@ -349,7 +349,7 @@ def test_pipeline_lora_is_scaled_or_refused(wan, tmp_path):
 
     def picture(*arguments):
         answer(*common, *arguments)
-        return (tmp_path / "out.png").read_bytes()
+        return Image.open(tmp_path / "out.png").tobytes()
 
     common = (*wan, "--frames", 1, "-o", tmp_path / "out.png")
     fitting = lora("transformer.blocks.0.attn1.to_v")
