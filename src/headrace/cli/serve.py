@@ -64,6 +64,7 @@ def _equip(model: Any, loading: Loading, cache: str | None) -> tuple[Any, Any]:
         shared.refuse({"cache": cache}, "language models")
         if makes_video(model):
             raise OptionError(f"{loading.model} makes videos, and only images are served. Use headrace run.")
+        model.set_progress_bar_config(disable=True)
         return None, None
     from headrace.generation.memory import Memory
     from headrace.generation.text import check_writes_text

@@ -12,9 +12,9 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
 from headrace.server import answers
+from headrace.server.drawing import DrawingJob
 from headrace.server.errors import ApiError
 from headrace.server.jobs import Job
-from headrace.server.pictures import DrawingJob
 from headrace.server.requests import Requests, image_urls
 from headrace.server.scheduler import Scheduler, TextScheduler
 from headrace.server.schema import Body, ChatBody, CompletionBody, ImageBody, TextBody
