@@ -99,7 +99,8 @@ class Call:
     def _spare_a_distilled_model(self) -> None:
         can_guide = self._parameters.keys() & _SCALES or guidance.guiders(self.pipeline)
         if can_guide and (sign := guidance.sign_of_distillation(self.pipeline)):
-            advice = "" if "num_inference_steps" in self._arguments else " It needs few --steps, usually 4 to 8."
+            many = "num_inference_steps" not in self._arguments and (self._value("num_inference_steps") or 0) > 8
+            advice = " It needs few --steps, usually 4 to 8." if many else ""
             self._note(f"The model is distilled, by {sign}, so guidance is off. --guidance turns it on.{advice}")
             self._set_guidance(guidance.scale_for_none(self.pipeline))
 

@@ -39,7 +39,7 @@ def guiders(pipeline: Any) -> dict[str, Any]:
 
 def is_an_input(pipeline: Any) -> bool | None:
     """Whether the denoiser is told the scale, in place of a second pass. None in families where none is."""
-    config = next((model.config for model in denoisers_of(pipeline).values()), {})
+    config: Mapping[str, Any] = next((model.config for model in denoisers_of(pipeline).values()), {})
     return True if config.get("time_cond_proj_dim") else config.get("guidance_embeds")
 
 
