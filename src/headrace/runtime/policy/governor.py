@@ -27,6 +27,8 @@ log = logging.getLogger("headrace")
 
 LOOKING_SHARE = 0.003
 """The share of the time that may go into asking how much memory is free."""
+LONGEST_UNSEEN = 0.5
+"""In seconds. On a busy machine asking is slow, and that is when it matters."""
 CALM_PASSES = 3
 """After so many with the same plan and size of input, the allocator has what it needs."""
 SLOW_PASS = 1.0
@@ -208,7 +210,7 @@ class Governor:
         """See what is free. Returns the room to plan for, if that has changed enough."""
         began, room, top = time.perf_counter(), self.room(), self.budgets.top
         free, now = self.budgets.memory(top)[0], time.perf_counter()
-        self._next_look = now + (now - began) / LOOKING_SHARE
+        self._next_look = now + min((now - began) / LOOKING_SHARE, LONGEST_UNSEEN)
         self._is_tight = free < max(2 * self.budgets.activations[0], self._in_use[top] // 8)
         if (short := self._shortfall(room)) and self.on_pressure:
             for tier, nbytes in short.items():
