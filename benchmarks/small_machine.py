@@ -112,7 +112,7 @@ def work(kind: str, free: int, options: argparse.Namespace) -> None:
 
     def direct() -> None:
         enter("short", options.seconds / 2)
-        command = [sys.executable, "-c", GROWING, str(free // 3), str(options.seconds / 2)]
+        command = [sys.executable, "-c", GROWING, str(free // 3), str(options.seconds * 0.8)]
         others.append(psutil.Popen(command, stdin=subprocess.PIPE))
         enter("growing", options.seconds)
         others.pop().communicate()

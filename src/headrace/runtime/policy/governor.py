@@ -153,7 +153,22 @@ class Governor:
     def replan(self, room: Mapping[Tier, int] | None = None) -> None:
         room = self.room() if room is None else room
         self.store.experts.cache.tell_rates()
+        if self.budgets.top is Tier.RAM:
+            self._evict_experts(self.budgets.gauge(Tier.RAM).held - room[Tier.RAM])
         self.apply(self.fit(self.store.blocks, self.plan.fixed, room), room)
+
+    def _evict_experts(self, nbytes: int) -> None:
+        """The least used go at once. A plan for thousands of them takes long enough for RAM to run out meanwhile."""
+        weights = (weight for block in self.store.blocks if block.need is Need.ROUTED for weight in block.weights)
+        held = (weight for weight in weights if weight.on_device and weight.storage.data is not None)
+        leaving = []
+        for weight in sorted(held, key=lambda weight: weight.uses) if nbytes > 0 else ():
+            if nbytes > 0 and not weight.keep:
+                weight.on_device, nbytes = False, nbytes - weight.storage.held_bytes
+                leaving.append(weight)
+        if leaving:
+            self.store.interrupt()
+            self.store.tiers.place(leaving)
 
     def leave(self) -> None:
         self.budgets.leave()
