@@ -68,7 +68,9 @@ def become(tensor: torch.Tensor, other: torch.Tensor, dropped: Container[str] = 
     `torch.utils.swap_tensors` does the same, but refuses tensors with weak references, which RNNs keep.
     """
     grad, hooks, late_hooks = tensor.grad, tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    if tensor.requires_grad and tensor._use_count() > 1:  # A graph that is waiting for backward has the old contents.
+    if (
+        tensor.requires_grad and _C.TensorBase._use_count(tensor) > 1
+    ):  # A graph that is waiting for backward has the old contents.
         accumulator = torch.autograd.graph.get_gradient_edge(tensor).node
         accumulator.register_prehook(lambda grads: tensor.backward(grads[0].to(tensor.device, tensor.dtype)))
     other.requires_grad_(tensor.requires_grad)

@@ -186,7 +186,7 @@ def test_of_what_a_single_file_lacks_only_headers_are_fetched(pipeline, hub, tmp
     assert planned(file, config="some/pipeline", model_class=diffusers.LDMPipeline).tiers == planned(pipeline).tiers
 
 
-@pytest.mark.parametrize(("method", "words"), [("bitsandbytes", "Download it first"), ("gptq", "is quantized with")])
+@pytest.mark.parametrize(("method", "words"), [("bitsandbytes", "Download it first"), ("hqq", "is quantized with")])
 def test_quantized_models_on_the_hub_are_refused_by_their_name(llama, hub, tmp_path, method, words):
     folder = hub["some/model"] = shutil.copytree(llama, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": method}}

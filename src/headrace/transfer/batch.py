@@ -83,6 +83,15 @@ class Batch:
         start = self.places[id(origin)] if origin.nbytes else 0
         return window(span, int(span.storage_offset()) + start, origin.nbytes)
 
+    def views(self, span: torch.Tensor, origins: Sequence[Origin]) -> list[torch.Tensor]:
+        """Like `part` for each of these, but in one operator, and all of the span's own storage."""
+        starts = [self.places[id(origin)] for origin in origins]
+        edges = sorted(
+            {edge for start, origin in zip(starts, origins, strict=True) for edge in (start, start + origin.nbytes)}
+        )
+        pieces = dict(zip(edges, span.tensor_split(edges)[1:], strict=True))
+        return [pieces[start] for start in starts]
+
     @cached_property
     def origin_ids(self) -> set[int]:
         return set(map(id, self.origins))

@@ -72,7 +72,7 @@ class ExpertStack(Table):
             self._route(dict.fromkeys(rows, (0, 0)))
             for arrived in self._arrivals(rows):
                 for row in arrived:
-                    places[row].copy_(self._values(row, adapt))
+                    places[row].copy_(self._values(row, arrived[row], adapt))
         return out
 
     def multiply(
@@ -101,18 +101,18 @@ class ExpertStack(Table):
         tokens: torch.Tensor,
         layout: Layout,
         groups: Groups,
-        rows: Sequence[int],
+        arrived: Mapping[int, torch.Tensor],
         out: torch.Tensor,
         product: Product,
         adapt: Adapt | None,
     ) -> None:
         fused: list[Any] = []
-        for row in rows:
+        for row, data in arrived.items():
             start, end = groups[row]
             if adapt is None and (matrix := self._matrix(row, layout)):
-                fused.append((matrix, self.rows[row].storage.data, start, end))
+                fused.append((matrix, data, start, end))
             else:
-                product(tokens[start:end], layout.view(self._values(row, adapt)), out[start:end])
+                product(tokens[start:end], layout.view(self._values(row, data, adapt)), out[start:end])
         multiply_packed(tokens, fused, out)
 
     def _multiply_on_cpu(self, tokens: torch.Tensor, layout: Layout, groups: Groups, out: torch.Tensor) -> None:
@@ -125,19 +125,16 @@ class ExpertStack(Table):
         packed = self.rows[row].storage.packed
         return packed.matrix(layout.t()) if packed and self.store.fused else None
 
-    def _values(self, row: int, adapt: Adapt | None) -> torch.Tensor:
-        """Of an expert that has arrived."""
-        storage = self.rows[row].storage
-        data = storage.data
-        assert data is not None
-        if storage.packed:
-            storage.packed.packing.dequantize(data, data := self.store.scratch(self.row_bytes))
+    def _values(self, row: int, data: torch.Tensor, adapt: Adapt | None) -> torch.Tensor:
+        if packed := self.rows[row].storage.packed:
+            packed.packing.dequantize(data, data := self.store.scratch(self.row_bytes))
         return adapt(row, data) if adapt else data
 
-    def _arrivals(self, rows: Sequence[int]) -> Iterator[list[int]]:
+    def _arrivals(self, rows: Sequence[int]) -> Iterator[dict[int, torch.Tensor]]:
         row_of = dict(zip(self.blocks(rows), rows, strict=True))
         for arrived in self.store.experts.arrivals(list(row_of), self.name):
-            yield [row_of[block] for block in arrived]
+            yield (by_row := {row_of[block]: data for block, data in arrived.items()})
+            by_row.clear()  # Or its place in the ring would not be free for the next.
 
     # One decision for a layer
 

@@ -13,9 +13,10 @@ import torch
 from headrace.runtime.model.blocks import Block
 from headrace.tensors.layout import CPU
 
-HALF_LIFE = 16
-"""In passes."""
-GROWTH = 2 ** (1 / HALF_LIFE)
+HALF_LIFE = 2
+"""In uses of the average expert, so that chance moves no more about where a token picks a smaller share."""
+LARGEST_SHARE = 1 / 8
+"""So the half-life is 16 passes at least. A prompt uses all experts, and says no more of the future for that."""
 MARGIN = 1.2
 """Getting in costs a copy, so near ties are left alone."""
 
@@ -79,20 +80,23 @@ class ExpertCache:
 
     def __init__(self, experts: Sequence[Block]) -> None:
         self._experts = [block for block in experts if block.weights]
-        self._now, self._step = 0, 1.0
+        self._now = self._used = 0
+        self._scale, self._step = 1.0, 0.0
         for block in self._experts:
-            block.score, block.counted = min(block.weights[0].uses, 1) / (1 - 1 / GROWTH), -1
+            block.score, block.counted = min(block.weights[0].uses, 1), -1
         lower = {weight.below for block in self._experts for weight in block.weights if weight.below}
         self._tiers = [_Tier(None, self._experts, None)]
         self._tiers += [_Tier(below, self._experts, self._tiers[0]) for below in sorted(lower, key=CPU.__eq__)]
 
     def begin_pass(self) -> None:
         # Rather than shrink every score at each pass, later uses count for more.
-        self._now, self._step = self._now + 1, self._step * GROWTH
-        if self._step > 1e9:
+        share = min(self._used / len(self._experts), LARGEST_SHARE) if self._used else LARGEST_SHARE
+        self._step = self._scale * (2 ** (share / HALF_LIFE) - 1)
+        self._now, self._used, self._scale = self._now + 1, 0, self._scale + self._step
+        if self._scale > 1e9:
             for block in self._experts:
-                block.score /= self._step
-            self._step = 1.0
+                block.score /= self._scale
+            self._scale, self._step = 1.0, self._step / self._scale
         for tier in self._tiers:
             tier.begin_pass()
 
@@ -101,6 +105,7 @@ class ExpertCache:
         picked = [block for block in picked if block.counted != self._now]
         for block in picked:
             block.counted = self._now
+        self._used += len(picked)
         beaten: list[Block] = []
         for block in picked:
             for tier in self._tiers:
@@ -115,7 +120,7 @@ class ExpertCache:
         """Write each expert's uses in a pass where the planner finds them."""
         for block in self._experts:
             for weight in block.weights:
-                weight.uses = block.score / self._step * (1 - 1 / GROWTH)
+                weight.uses = block.score / self._scale
 
 
 def _size(block: Block) -> int:

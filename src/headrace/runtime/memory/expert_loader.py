@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from headrace.planning.plan import Need
 from headrace.runtime.memory.expert_cache import ExpertCache
 from headrace.runtime.memory.tiers import Tiers
 from headrace.runtime.model.blocks import Block
+from headrace.runtime.model.weights import Weight
 from headrace.tensors.source import Source, Stored
 from headrace.transfer.batch import Batch, Origin, room_for
 
@@ -68,11 +71,32 @@ class ExpertLoader:
         if blocks:
             yield Batch(origins, route, name), blocks
 
-    def arrivals(self, experts: Sequence[Block], name: str) -> Iterator[list[Block]]:
-        """These experts on the device: first those at hand, then batch by batch. Each may go when the next comes."""
-        tiers, absent = self._tiers, {block for block in experts if _is_absent(block)}
-        if len(absent) < len(experts):
-            yield [block for block in experts if block not in absent]
+    def arrivals(self, experts: Sequence[Block], name: str) -> Iterator[dict[Block, torch.Tensor]]:
+        """The bytes of experts of a stack: first of those at hand, then batch by batch. Each goes as the next comes."""
+        at_hand = {block: data for block in experts if (data := block.weights[0].storage.data) is not None}
+        absent = [block for block in experts if block not in at_hand]
+        if at_hand:
+            yield at_hand
+            at_hand.clear()
+        for blocks, batch, span in self._receive(absent, name):
+            # Most only pass through the ring, and their storages need not hear of that.
+            passing = {block: origin for block in blocks if (origin := _passing_origin(block.weights[0])) is not None}
+            arrived = dict(zip(passing, batch.views(span, list(passing.values())), strict=True))
+            staying = [block.weights[0] for block in blocks if block not in passing]
+            self._tiers.unload(staying, batch, span)
+            arrived |= {self._tiers.blocks[weight.block]: weight.storage.data for weight in staying}  # type: ignore[misc]
+            del span
+            yield arrived
+            arrived.clear()
+
+    def load(self, expert: Block) -> None:
+        """Give an expert's storages their bytes."""
+        self.pick([expert])
+        for _, batch, span in self._receive([expert] if _is_absent(expert) else [], expert.name):
+            self._tiers.unload(expert.weights, batch, span)
+
+    def _receive(self, experts: Sequence[Block], name: str) -> Iterator[tuple[list[Block], Batch, torch.Tensor]]:
+        tiers, absent = self._tiers, set(experts)
         while absent:
             tiers.evict()
             batch = next((batch for batch, blocks in self._queued.items() if not absent.isdisjoint(blocks)), None)
@@ -85,14 +109,14 @@ class ExpertLoader:
                 tiers.routed.schedule([batch, *self._queued])
                 tiers.routed.claim(batch)
                 tiers.routed.top_up()
-                tiers.unload((weight for block in blocks for weight in block.weights), batch, tiers.routed.receive())
                 absent.difference_update(blocks)
-                yield blocks
+                yield blocks, batch, tiers.routed.receive()
 
-    def load(self, expert: Block) -> None:
-        self.pick([expert])
-        for _ in self.arrivals([expert], expert.name):
-            pass
+
+def _passing_origin(weight: Weight) -> Origin | None:
+    """None if the expert has won a place in a tier that lacks it, or has to be cast or rearranged."""
+    stays = weight.on_device or (weight.below is not None and weight.storage.host is None)
+    return origin if not stays and isinstance(origin := weight.origin(), Stored | torch.Tensor) else None
 
 
 def _is_absent(block: Block) -> bool:
