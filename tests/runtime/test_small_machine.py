@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import save
+from runtime.test_experts import KINDS, route
 from torch import nn
 
 import headrace
@@ -123,3 +124,19 @@ def test_three_equal_models_get_equal_shares(machine):
         for model, _ in loaded:
             machine.call(model, 1)
     assert machine.peak() < ROOM
+
+
+def test_experts_leave_before_the_new_plan_is_made_and_the_hot_ones_stay(twins, monkeypatch):
+    def fit(*args):
+        held.append(pair.handle.stats().ram_bytes)
+        return real_fit(*args)
+
+    pair, held = twins(KINDS["grouped"], budget=0.6), []
+    route(pair, [3, 9], times=12)
+    governor, room = pair.handle._engine.governor, pair.budget * 3 // 4
+    real_fit = governor.fit
+    monkeypatch.setattr(governor, "fit", fit)
+    with pair.handle._engine.working():
+        governor.replan({governor.budgets.top: room})
+    assert held[0] <= room
+    assert route(pair, [3, 9]) == 0
