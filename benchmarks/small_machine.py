@@ -163,7 +163,7 @@ def main() -> int:
     parser.add_argument("--dir", type=Path, required=True, help="where the models are, or are to be written")
     parser.add_argument("--free", type=float, nargs="+", default=[4, 8], help="in GB")
     parser.add_argument("--only", nargs="+", choices=(*KINDS, "shares"), default=(*KINDS, "shares"))
-    parser.add_argument("--seconds", type=float, default=5, help="for a phase")
+    parser.add_argument("--seconds", type=float, default=4, help="for a phase")
     parser.add_argument("--pretend", action="store_true", help="hold no RAM, and count only this benchmark's processes")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -35,6 +35,7 @@ class Caching(nn.Module):
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
+        self.embed = nn.Embedding(64, WIDTH)
         self.layers = nn.ModuleList([Caching() for _ in range(DEPTH)])
 
     def forward(self, x):
@@ -114,6 +115,13 @@ def test_weights_give_way_to_a_program_that_grows_during_a_pass(machine, monkeyp
         layer.register_forward_pre_hook(grow)
     machine.call(model, 1)
     assert min(left) > 5 * MIB
+
+
+def test_weights_give_way_before_an_embedding_makes_its_rows(machine):
+    model, _ = machine.load()
+    with torch.no_grad():
+        model.embed(torch.zeros(40 * MIB // (4 * WIDTH), dtype=torch.long))
+    assert machine.peak() < ROOM
 
 
 def test_three_equal_models_get_equal_shares(machine):

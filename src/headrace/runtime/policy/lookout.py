@@ -7,6 +7,8 @@ to be free, as if none of it came back, and the system is asked again when that 
 import time
 from collections.abc import Iterable
 
+import torch
+
 from headrace.runtime.model.blocks import Block
 from headrace.runtime.policy.activations import Activations, tensors_in
 from headrace.runtime.policy.budgets import Budgets
@@ -44,8 +46,16 @@ class Lookout:
 
 def estimate(blocks: Iterable[Block], arguments: Iterable[object]) -> int:
     """The bytes that a module will allocate. Its widest output is its input, widened as a weight's shape says."""
-    largest = max((tensor.numel() * tensor.dtype.itemsize for tensor in tensors_in(arguments)), default=0)
-    weights = (weight for block in blocks if not block.is_partial for weight in block.weights)
-    shapes = (slot.placeholder.shape for weight in weights for slot in weight.slots)
+    largest = max(tensors_in(arguments), key=_nbytes, default=None)
+    if largest is None:
+        return 0
+    shapes = [slot.placeholder.shape for block in blocks for weight in block.weights for slot in weight.slots]
+    if not largest.is_floating_point():  # Indexes, each of which becomes a row. Packed rows are dequantized to fp32.
+        row = max((shape[1] for shape in shapes if len(shape) == 2), default=0) * 4
+        return largest.numel() * row * COPIES_OF_OUTPUT
     widening = max((shape[0] / shape[1] for shape in shapes if len(shape) > 1 and shape[1]), default=0)
-    return int(largest * (COPIES_OF_INPUT + COPIES_OF_OUTPUT * widening))
+    return int(_nbytes(largest) * (COPIES_OF_INPUT + COPIES_OF_OUTPUT * widening))
+
+
+def _nbytes(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.dtype.itemsize
