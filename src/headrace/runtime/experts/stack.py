@@ -107,23 +107,25 @@ class ExpertStack(Table):
         adapt: Adapt | None,
     ) -> None:
         fused: list[Any] = []
+        view = layout.t()
         for row, data in arrived.items():
             start, end = groups[row]
-            if adapt is None and (matrix := self._matrix(row, layout)):
+            if adapt is None and (matrix := self._matrix(row, view)):
                 fused.append((matrix, data, start, end))
             else:
                 product(tokens[start:end], layout.view(self._values(row, data, adapt)), out[start:end])
         multiply_packed(tokens, fused, out)
 
     def _multiply_on_cpu(self, tokens: torch.Tensor, layout: Layout, groups: Groups, out: torch.Tensor) -> None:
-        experts = [(self.rows[row].storage, self._matrix(row, layout), *groups[row]) for row in groups]
+        experts = [(self.rows[row].storage, self._matrix(row, layout.t()), *groups[row]) for row in groups]
         places = torch.tensor([at for start, end in groups.values() for at in range(start, end)])
         results = on_cpu.multiply(tokens, layout, experts)[places]
         out.index_copy_(0, places.to(out.device, non_blocking=True), results.to(out.device, non_blocking=True))
 
-    def _matrix(self, row: int, layout: Layout) -> Matrix | None:
-        packed = self.rows[row].storage.packed
-        return packed.matrix(layout.t()) if packed and self.store.fused else None
+    def _matrix(self, row: int, view: Layout) -> Matrix | None:
+        """For a view that is [out, in]."""
+        weight = self.rows[row]
+        return packed.matrix(view) if (packed := weight.storage.packed) and not weight.dequantizes else None
 
     def _values(self, row: int, data: torch.Tensor, adapt: Adapt | None) -> torch.Tensor:
         if packed := self.rows[row].storage.packed:
@@ -131,6 +133,11 @@ class ExpertStack(Table):
         return adapt(row, data) if adapt else data
 
     def _arrivals(self, rows: Sequence[int]) -> Iterator[dict[int, torch.Tensor]]:
+        at_hand = {row: data for row in rows if (data := self.rows[row].storage.data) is not None}
+        if len(at_hand) == len(rows):
+            yield at_hand
+            return
+        del at_hand
         row_of = dict(zip(self.blocks(rows), rows, strict=True))
         for arrived in self.store.experts.arrivals(list(row_of), self.name):
             yield (by_row := {row_of[block]: data for block, data in arrived.items()})
@@ -180,7 +187,7 @@ class ExpertStack(Table):
         if not free:
             return frozenset()
         first = free[0]
-        speeds = on_cpu.speeds(store.backend, self.rows[first].storage, self._matrix(first, layout), layout)
+        speeds = on_cpu.speeds(store.backend, self.rows[first].storage, self._matrix(first, layout.t()), layout)
         counts = {row: groups[row][1] - groups[row][0] for row in free}
         return on_cpu.choose(counts, len(absent), speeds)
 
