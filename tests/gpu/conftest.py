@@ -1,6 +1,7 @@
 """These tests run on CUDA where there is one, and otherwise on the simulated GPU."""
 
 import gc
+from weakref import WeakSet
 
 import pytest
 import simgpu
@@ -19,11 +20,13 @@ def device(request):
 
 
 @pytest.fixture
-def sim():
+def sim(monkeypatch):
     """The simulated GPU, for tests that need its caps and counters. The test fails if there was a race."""
     if REAL:
         pytest.skip("torch has one accelerator for each process, and here that is CUDA")
     device = simgpu.install()
     simgpu.reset()
+    gc.freeze()  # Nor at what earlier tests have imported and cached.
+    monkeypatch.setattr("headrace.runtime.policy.budgets._all", WeakSet())  # Their models would take shares.
     yield device
     assert simgpu.races() == []

@@ -4,6 +4,7 @@ import gc
 import re
 import sys
 from pathlib import Path
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -85,6 +86,7 @@ class Machine:
 
 @pytest.fixture
 def machine(checkpoint, monkeypatch):
+    monkeypatch.setattr("headrace.runtime.policy.budgets._all", WeakSet())  # Earlier tests' models would take shares.
     machine = Machine(*checkpoint)
     monkeypatch.setattr(host, "memory", machine.memory)
     return machine

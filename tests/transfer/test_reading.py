@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import time
+from weakref import WeakSet
 
 import psutil
 import pytest
@@ -131,6 +132,7 @@ def test_cgroup_limits_count(tmp_path, monkeypatch, files, expected):
 
 
 def test_auto_follows_what_is_free(twins, monkeypatch):
+    monkeypatch.setattr("headrace.runtime.policy.budgets._all", WeakSet())  # Earlier tests' models would take shares.
     monkeypatch.setattr(host, "memory", lambda: (2_000_000, 4_000_000))
     pair = twins(budget="auto")
     assert pair.handle.plan.budgets["ram"] == 1_600_000
@@ -164,6 +166,7 @@ def test_a_slow_disk_is_spared_what_the_page_cache_has(tmp_path, monkeypatch, ca
 
 
 def test_ranks_on_one_host_divide_what_is_free(twins, monkeypatch):
+    monkeypatch.setattr("headrace.runtime.policy.budgets._all", WeakSet())  # Earlier tests' models would take shares.
     pair = twins(budget="auto", headroom=0)
     budgets = pair.handle._engine.governor.budgets
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
