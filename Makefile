@@ -12,8 +12,10 @@ QUANTIZED_TESTS = tests/formats/test_pickled.py tests/integrations/test_formats.
 QUANTIZED_TESTS += $(wildcard tests/quantization/test_triton*.py)
 WRITERS = compressed-tensors comfy-kitchen autoawq==0.2.7.post3 'auto-gptq; python_version < "3.12"' nvidia-modelopt optimum-quanto
 WRITERS += loguru omegaconf antlr4-python3-runtime==4.9.3 'pulp<4' scipy nvidia-ml-py ninja
+WINDOWS_TESTS ?= tests/backends tests/tensors tests/transfer/test_reading.py tests/runtime/test_failures.py \
+    tests/quantization/test_cpu_kernels.py
 
-.PHONY: demo test test-quantized test-random test-writers test-gguf test-oldest test-newest lint
+.PHONY: demo test test-quantized test-random test-writers test-gguf test-windows test-oldest test-newest lint
 .PHONY: install-transformers install-dev install-oldest install-newest
 
 demo: install-transformers
@@ -40,6 +42,10 @@ test-writers: install-dev
 test-gguf: install-dev
 	$(BIN)/python tests/gguf_files/make.py $(LLAMA_CPP) --wide --out .venv/gguf
 	HEADRACE_WIDE_GGUF=.venv/gguf LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/integrations/test_gguf_*.py
+
+# The Windows builds of Python and torch, under Wine. WINDOWS_TESTS=tests runs everything.
+test-windows:
+	OMP_NUM_THREADS=1 tests/windows/wine.sh -u -m pytest $(WINDOWS_TESTS)
 
 # The two ends of what pyproject.toml admits. Each has an environment of its own, and ignores TORCH.
 test-oldest test-newest: test-%: install-%

@@ -16,25 +16,27 @@ settings.load_profile("quick")
 KERNELS = platformdirs.user_cache_path("headrace") / "kernels"
 """All tests share the compiled kernels."""
 
-NOT_ON_WINDOWS = (
-    "ctrl_c",
-    "forked",
-    "read_error",
-    "full_disk",
-    "file_that_changes",
-    "replaced_or_deleted",
-    "deleting_the_model",
-    "saving_over",
-    "saving_in_every_way",
-    "file_with_no_name",
-    "link",
-)
-"""Tests of signals, forks, links, Unix's calls, and writing over a file that is in use."""
+NOT_ON_WINDOWS = {
+    "test_ctrl_c_at_any_moment": "it has no timer signal",
+    "forked": "it has no fork",
+    "file_that_changes": "it refuses the writer",
+}
+"""Parts of the names of tests, and why Windows cannot run them."""
 
 
 def pytest_runtest_setup(item):
-    if sys.platform == "win32" and any(word in item.originalname for word in NOT_ON_WINDOWS):
-        pytest.skip("it needs Unix")
+    for words, reason in NOT_ON_WINDOWS.items():
+        if sys.platform == "win32" and words in item.originalname:
+            pytest.skip(f"not on Windows: {reason}")
+
+
+@pytest.fixture
+def symlinks(tmp_path):
+    try:
+        (tmp_path / "trial").symlink_to(__file__)
+    except OSError:
+        pytest.skip("Windows allows symbolic links to few users")
+    (tmp_path / "trial").unlink()
 
 
 @pytest.fixture

@@ -1,7 +1,10 @@
 """Small models, and an offloaded one beside its plain twin."""
 
+import contextlib
 import itertools
+import os
 
+import psutil
 import torch
 from safetensors.torch import save_file
 from torch import nn
@@ -53,6 +56,17 @@ def budgets(device, size):
     if device.type == "cpu":
         return {"device": device, "ram": size}
     return {"device": device, "vram": size, "ram": size}
+
+
+def open_files():
+    """How many descriptors this process has. Windows counts threads and locks among its handles, so each is tried."""
+    if psutil.POSIX:
+        return psutil.Process().num_fds()
+    count = 0
+    for fd in range(1024):
+        with contextlib.suppress(OSError):
+            count += bool(os.fstat(fd))
+    return count
 
 
 def same(actual, expected):

@@ -1,8 +1,7 @@
-"""The file paths of macOS and Windows, as far as another system can run them."""
+"""Where the systems differ. `make test-windows` runs these under Wine, and macOS is stood in for."""
 
-import ctypes
 import errno
-import importlib
+import gc
 import os
 import subprocess
 import sys
@@ -12,23 +11,21 @@ from unittest.mock import Mock
 import psutil
 import pytest
 import torch
+from helpers import open_files
+from safetensors.torch import save_file
 
-from headrace import backends
+from headrace import HeadraceError
 from headrace.backends import disk, fp8, host
+from headrace.insight import speeds
 from headrace.tensors.file import File, Range
 from headrace.tensors.layout import PAGE
+from headrace.tensors.spill import Spill
 from headrace.transfer.reader import Reader
-
-
-@pytest.fixture
-def without_preadv(monkeypatch):
-    for name in ("preadv", "pwrite"):
-        monkeypatch.delattr(os, name, raising=False)
 
 
 @pytest.mark.parametrize("mode", ["auto", "buffered"])
 @pytest.mark.parametrize("in_place", [True, False])
-def test_reads_from_two_threads_without_preadv(mode, in_place, without_preadv, tmp_path):
+def test_reads_from_two_threads(mode, in_place, tmp_path):
     data = os.urandom(9 * PAGE + 100)
     (tmp_path / "file").write_bytes(data)
     file, reader, reads = File(tmp_path / "file"), Reader(mode), []
@@ -43,15 +40,13 @@ def test_reads_from_two_threads_without_preadv(mode, in_place, without_preadv, t
 
 
 @pytest.mark.parametrize("loaded", [False, True])
-def test_streaming_without_preadv_and_no_file_open_after_remove(loaded, without_preadv, twins, tmp_path):
-    def open_here():
-        return [file.path for file in psutil.Process().open_files() if tmp_path.name in file.path]
-
-    pair = twins(loaded=loaded)
+def test_no_file_is_open_after_remove(loaded, twins):
+    gc.collect()
+    before, pair = open_files(), twins(loaded=loaded)
     pair.agree()
-    assert loaded or open_here()
+    assert open_files() > before
     pair.handle.remove()
-    assert open_here() == []
+    assert open_files() == before
     pair.agree()
 
 
@@ -78,34 +73,65 @@ def test_macos_asks_for_uncached_reads(twins, monkeypatch):
     assert fcntl.fcntl.call_args.args[1:] == (48, 1)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="there every test makes the real calls")
-def test_windows_shares_deletion_and_asks_for_no_buffering(twins, monkeypatch):
-    kernel32 = Mock()
-    kernel32.CreateFileW.side_effect = lambda path, *rest: os.open(path, os.O_RDONLY)
-    kernel32.ReOpenFile.side_effect = lambda handle, *rest: os.dup(handle)
-    msvcrt = SimpleNamespace(get_osfhandle=int, open_osfhandle=lambda handle, flags: handle)
-    for owner, name, value in [
-        (ctypes, "WinDLL", lambda *args, **kwargs: kernel32),
-        (ctypes, "WinError", lambda code: OSError(errno.EACCES, f"error {code}")),
-        (ctypes, "get_last_error", lambda: 32),
-        (os, "O_NOINHERIT", 0x80),
-        (disk, "sys", SimpleNamespace(platform="win32")),
-        (backends, "windows", None),
-    ]:
-        monkeypatch.setattr(owner, name, value, raising=False)
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "msvcrt", msvcrt)
-        patch.setattr(sys, "platform", "win32")
-        importlib.import_module("headrace.backends.windows")
-        del sys.modules["headrace.backends.windows"]
+def test_no_read_is_longer_than_macos_allows(tmp_path, monkeypatch):
+    def limited(fd, buffers, offset, read=disk.read_at):
+        if sum(map(len, buffers)) > disk.MOST_AT_ONCE:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return read(fd, buffers, offset)
 
-    pair = twins(reader="direct")
+    assert disk.MOST_AT_ONCE < 2**31
+    monkeypatch.setattr(disk, "MOST_AT_ONCE", 1000)
+    monkeypatch.setattr(disk, "read_at", limited)
+    (tmp_path / "file").write_bytes(data := os.urandom(4321))
+    assert File(tmp_path / "file").read(7, 4000) == data[7:4007]
+
+
+def test_more_shards_than_macos_has_descriptors(tmp_path):
+    resource = pytest.importorskip("resource")
+    (tmp_path / "file").write_bytes(b"weights")
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
+    try:
+        files = [File(tmp_path / "file") for _ in range(400)]
+        assert all(file.read(0, 7) == b"weights" for file in files)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_a_folder_that_refuses_is_asked_once(tmp_path, monkeypatch):
+    refusal = Mock(side_effect=PermissionError(errno.EACCES, "Permission denied"))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", refusal)
+        patch.setattr(os, "mkdir", refusal)
+        with pytest.raises(HeadraceError, match=r"Permission denied.*spill_dir"):
+            Spill(tmp_path).write([torch.ones(9, dtype=torch.uint8)])
+        with pytest.raises(PermissionError), speeds.files_to_time(tmp_path):
+            pass
+    assert refusal.call_count <= 4  # Linux has two kinds of temporary file.
+
+
+def test_a_sparse_file_reads_as_zeros(tmp_path):
+    disk.write_sparse(tmp_path / "file", b"start", 3 * PAGE)
+    assert (tmp_path / "file").read_bytes() == b"start" + bytes(3 * PAGE)
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="elsewhere a writer is noticed afterwards")
+def test_windows_keeps_writers_out(twins):
+    pair = twins(budget="min", reader="direct")
+    with pytest.raises(PermissionError):
+        pair.path.open("r+b")
     pair.agree()
-    assert kernel32.CreateFileW.call_args.args[1:3] == (0x80000000, 1 | 4)
-    assert kernel32.ReOpenFile.call_args.args[1:] == (0x80000000, 1 | 2 | 4, 0x20000000)
-    kernel32.CreateFileW.side_effect = lambda *args: ctypes.c_void_p(-1).value
-    with pytest.raises(Exception, match=r"safetensors: cannot be opened \(error 32\)"):
-        File(pair.path)
+
+
+def test_direct_reads_go_on_after_saving_over_the_source_twice(twins, tmp_path):
+    pair = twins(budget="min", reader="direct")
+    for _ in range(2):
+        save_file(pair.model.state_dict(), pair.path)
+        pair.agree()
+    path = pair.path
+    del pair
+    gc.collect()
+    assert list(tmp_path.glob("*.*")) == [path]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

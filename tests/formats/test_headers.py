@@ -216,7 +216,7 @@ def test_a_path_to_nothing_is_refused(tmp_path):
     assert "not a path" in refusal("")
 
 
-def test_shards_may_be_links_and_the_index_may_have_a_bom(tmp_path):
+def test_shards_may_be_links_and_the_index_may_have_a_bom(tmp_path, symlinks):
     folder = tmp_path / "snapshot"
     folder.mkdir()
     (folder / "one").symlink_to(write(tmp_path / "blob1", "a", "unlisted"))

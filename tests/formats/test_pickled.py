@@ -86,18 +86,20 @@ def test_module_versions_and_entries_beside_the_state_dict(tmp_path, prefix):
 
 @pytest.mark.parametrize("linked", [False, True])
 @pytest.mark.parametrize("zipped", [True, False])
-def test_saving_over_the_file_that_a_model_streams_from(device, tmp_path, zipped, linked):
+def test_saving_over_the_file_that_a_model_streams_from(device, tmp_path, zipped, linked, request):
     gc.collect()
     hooks, plain, path = len(overwrite._undo), Net(2), tmp_path / "net.pt"
     torch.save(plain.state_dict(), path, _use_new_zipfile_serialization=zipped)
-    (tmp_path / "link").symlink_to(path)
+    if linked:
+        request.getfixturevalue("symlinks")
+        (tmp_path / "link").symlink_to(path)
     model = load(path, device, build=lambda: Net(2))
     for each in (model, plain.to(device)):
         each.head.bias.data += 1
     torch.save(model.state_dict(), tmp_path / "link" if linked else path, _use_new_zipfile_serialization=zipped)
     agree(model, plain)
     same(dict(torch.load(path, map_location="cpu")), dict(plain.cpu().state_dict()))
-    assert (tmp_path / "link").is_symlink() and overwrite._undo
+    assert (tmp_path / "link").is_symlink() == linked and overwrite._undo
     del model, each
     gc.collect()
     assert len(overwrite._undo) == hooks

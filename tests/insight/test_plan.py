@@ -1,6 +1,7 @@
 """`plan` and `doctor`."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -169,6 +170,27 @@ def test_of_a_model_on_the_hub_only_headers_are_fetched(kind, request, hub, tmp_
     next(source.rglob("*.safetensors")).unlink()
     with pytest.raises(headrace.CheckpointError, match=r"some/model.*(is missing|no safetensors file)"):
         planned("some/model")
+
+
+@pytest.mark.parametrize("is_complete", [False, True])
+def test_cached_weights_are_not_copied_where_links_are_refused(llama, hub, tmp_path, monkeypatch, is_complete):
+    def refuse(*_):
+        raise OSError("A required privilege is not held by the client")
+
+    def copy(source, target, real=shutil.copyfile, **options):
+        assert not os.fspath(source).endswith(".safetensors")
+        return real(source, target, **options)
+
+    hub["some/model"] = llama
+    cached = shutil.copytree(llama, tmp_path / "hub" / "some/model" / "at" / "commit")
+    if not is_complete:
+        next(cached.glob("*.safetensors")).unlink()
+    else:
+        monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", refuse)
+    monkeypatch.setattr(os, "link", refuse)
+    monkeypatch.setattr(os, "symlink", refuse)
+    monkeypatch.setattr(shutil, "copyfile", copy)
+    assert planned("some/model").tiers == planned(llama).tiers
 
 
 @pytest.mark.parametrize("on_hub", [False, True])

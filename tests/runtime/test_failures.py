@@ -13,12 +13,13 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import torch
-from helpers import LAYER, Net, budgets, same, save
+from helpers import LAYER, Net, budgets, open_files, same, save
 
 import headrace
+from headrace.backends import disk
+from headrace.tensors import mapping
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
@@ -74,7 +75,7 @@ def test_a_read_error_names_the_file_and_passes(twins, monkeypatch):
     pair = twins(budget="min")
     pair.agree()
     with monkeypatch.context() as patch:
-        patch.setattr(os, "preadv", broken)
+        patch.setattr(disk, "read_at", broken)
         with pytest.raises(headrace.CheckpointError, match=f"{pair.path.name}.*Input/output"):
             pair.agree()
     pair.agree()
@@ -88,7 +89,7 @@ def test_a_full_disk_loses_no_edit(twins, monkeypatch):
     for model in pair:
         model.layers[3].up.weight.data.mul_(2)
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", full)
+        patch.setattr(disk, "write_at", full)
         with pytest.raises(headrace.HeadraceError, match=r"No space.*spill_dir"):
             pair.agree()
     pair.agree()
@@ -96,14 +97,14 @@ def test_a_full_disk_loses_no_edit(twins, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_an_offload_that_meets_a_full_disk_leaves_the_model_as_it_was(device, monkeypatch, dtype):
-    def nearly_full(fd, data, offset, write=os.pwrite):
+    def nearly_full(fd, data, offset, write=disk.write_at):
         if offset > 3 * LAYER:
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(fd, data, offset)
 
     plain = Net()
     model = copy.deepcopy(plain)
-    monkeypatch.setattr(os, "pwrite", nearly_full)
+    monkeypatch.setattr(disk, "write_at", nearly_full)
     with pytest.raises(headrace.HeadraceError, match="No space"):
         headrace.offload(model, dtype=dtype, **budgets(device, "min"))
     assert headrace.handle(model) is None
@@ -125,7 +126,10 @@ def test_a_file_that_changes_is_an_error_that_names_it(twins, change):
 @pytest.mark.parametrize("change", ["replace", "delete"])
 def test_a_file_that_is_replaced_or_deleted_keeps_giving_the_old_weights(twins, change):
     pair = twins(budget="min")
-    if change == "replace":
+    if change == "replace" and sys.platform == "win32":
+        with pytest.raises(PermissionError):
+            os.replace(save(Net(), pair.path.with_name("other")), pair.path)
+    elif change == "replace":
         os.replace(save(Net(), pair.path.with_name("other")), pair.path)
     else:
         pair.path.unlink()
@@ -149,14 +153,39 @@ SAVES = {
 def test_saving_over_the_source_keeps_the_model_and_the_permissions(twins, how):
     pair = twins(budget="min")
     pair.path.chmod(0o600)
+    mode = pair.path.stat().st_mode
     SAVES[how](pair.model.state_dict(), pair.path)
     with pair.path.open("rb") as file:
         same(dict(torch.load(file, map_location="cpu")), {k: v.cpu() for k, v in pair.plain.state_dict().items()})
-    assert pair.path.stat().st_mode & 0o777 == 0o600
+    assert pair.path.stat().st_mode == mode
+    pair.agree()
+    folder = pair.path.parent
+    del pair
+    gc.collect()
+    assert not list(folder.glob(".headrace-*"))
+
+
+def test_a_failed_save_does_not_undo_an_earlier_one(twins):
+    pair = twins(budget="min")
+    pair.path.write_bytes(b"newer")
+    with pytest.raises(TypeError, match="pickle"), pair.path.open("ab") as file:
+        torch.save(threading.Lock(), file)
+    assert pair.path.read_bytes().startswith(b"newer")
     pair.agree()
 
 
-@pytest.mark.parametrize("how", ["torch.save", "legacy"])
+def test_no_thread_sweeps_once_addresses_are_taken_back(twins):
+    pair, before = twins(), set(mapping._lent)
+    assert all(parameter.data_ptr() for parameter in pair.model.parameters())
+    assert set(mapping._lent) - before
+    pair.agree()
+    assert not set(mapping._lent) - before
+    for thread in () if before else list(mapping._sweepers):
+        thread.join(timeout=60)
+        assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("how", ["torch.save", "legacy", "open"])
 def test_saving_over_the_source_leaves_the_old_file_if_it_fails(twins, how):
     pair = twins(budget="min")
     before, names = pair.path.read_bytes(), os.listdir(pair.path.parent)
@@ -218,7 +247,7 @@ def test_a_forked_child_does_not_hang(twins, device):
 def test_deleting_the_model_frees_memory_threads_and_files(twins, loaded):
     twins(loaded=loaded).agree()
     gc.collect()
-    threads, files = threading.active_count(), psutil.Process().num_fds()
+    threads, files = threading.active_count(), open_files()
     pair = twins(loaded=loaded)
     pair.agree()
     assert threading.active_count() > threads
@@ -227,7 +256,7 @@ def test_deleting_the_model_frees_memory_threads_and_files(twins, loaded):
     try:
         del pair.model
         assert model() is None
-        assert (threading.active_count(), psutil.Process().num_fds()) == (threads, files)
+        assert (threading.active_count(), open_files()) == (threads, files)
         stats = pair.handle.stats()
         assert (stats.ram_bytes, stats.vram_bytes) == (0, 0)
     finally:

@@ -35,7 +35,7 @@ def load(checkpoint, model=None, **options):
     return model, headrace.offload(model, checkpoint=checkpoint, ram="min", device="cpu", **options)
 
 
-def test_shards_that_split_blocks_in_a_read_only_folder_of_links(plain, tmp_path):
+def test_shards_that_split_blocks_in_a_read_only_folder_of_links(plain, tmp_path, symlinks):
     folder, state = tmp_path / "Mon Modèle", plain.state_dict()
     folder.mkdir()
     shard_of = {name: f"Part {at % 3}.safetensors" for at, name in enumerate(state)}

@@ -53,7 +53,7 @@ def test_a_loaded_model_is_spilled_once_to_a_file_with_no_name(twins, tmp_path):
     spilled = pair.handle.stats().bytes_spilled
     pair.agree(times=5)
     assert 0 < spilled == pair.handle.stats().bytes_spilled < size_of(pair.plain)
-    assert os.listdir(tmp_path / "spill") == []
+    assert os.name == "nt" or os.listdir(tmp_path / "spill") == []  # There, the name goes with the last handle.
 
 
 def test_a_loaded_model_that_fits_is_not_written(twins):

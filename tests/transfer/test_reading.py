@@ -12,6 +12,7 @@ from weakref import WeakSet
 import psutil
 import pytest
 import torch
+from helpers import open_files
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -81,7 +82,7 @@ def test_file_systems_that_do_not_play_along(path, monkeypatch, fault):
 
 
 def test_many_short_ranges_of_many_files_take_few_jobs_and_one_descriptor_a_file(path):
-    before, files = psutil.Process().num_fds(), [File(path) for _ in range(3)]
+    before, files = open_files(), [File(path) for _ in range(3)]
     reads = [(Range(files[at // 20], 701 * at, 500), 500 * at) for at in range(60)]
     out, threads = torch.zeros(30_000, dtype=torch.uint8), reader.Reader("auto")
     jobs = threads.read(reads, out)
@@ -89,7 +90,7 @@ def test_many_short_ranges_of_many_files_take_few_jobs_and_one_descriptor_a_file
         job.wait()
     threads.stop()
     assert bytes(out.numpy()) == b"".join(CONTENT[701 * at :][:500] for at in range(60))
-    assert len(jobs) <= 6 and psutil.Process().num_fds() <= before + 3
+    assert len(jobs) <= 6 and open_files() <= before + 3
 
 
 V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"

@@ -3,11 +3,16 @@
 import contextlib
 import io
 import os
-import subprocess
+import secrets
+import shutil
 import sys
+import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+
+MOST_AT_ONCE = 1 << 30
+"""The bytes in one read. macOS refuses one of 2 GiB or more."""
 
 _turns: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
 
@@ -19,6 +24,66 @@ def open_to_read(path: str) -> int:
 
         return windows.open_to_read(path)
     return os.open(path, os.O_RDONLY)
+
+
+def allow_more_after(fd: int) -> None:
+    """Call for a descriptor that stays open, so that as many again are left for the rest of the program.
+
+    macOS starts a process with room for 256, and a checkpoint can have more shards than that.
+    """
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < soft < 2 * fd:
+            with contextlib.suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit.
+                resource.setrlimit(resource.RLIMIT_NOFILE, (min(4 * fd, hard) if hard > 0 else 4 * fd, hard))
+
+
+def open_temporary(folder: str | os.PathLike[str]) -> int:
+    """A new file for reading and writing, which the system frees when it is closed, also after a kill."""
+    if sys.platform == "win32":
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_BINARY | os.O_NOINHERIT | os.O_TEMPORARY
+        return os.open(_unused_name(folder), flags)
+    with tempfile.TemporaryFile(dir=folder, prefix="headrace-") as file:
+        return os.dup(file.fileno())
+
+
+@contextlib.contextmanager
+def temporary_folder(parent: str | os.PathLike[str]) -> Iterator[str]:
+    # On Windows, a file that is moved out of a private folder would stay private, whatever its new folder allows.
+    os.mkdir(folder := _unused_name(parent), 0o777 if sys.platform == "win32" else 0o700)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _unused_name(folder: str | os.PathLike[str]) -> str:
+    """On Windows, `tempfile` takes a folder's refusal for a name that is in use, and tries others for hours."""
+    return os.path.join(folder, f".headrace-{secrets.token_hex(8)}")
+
+
+@contextlib.contextmanager
+def moving_aside(path: str) -> Iterator[str]:
+    """Frees a file's name, and gives the hidden one that it has now. If the block fails, the file is put back."""
+    os.rename(path, aside := _unused_name(os.path.dirname(path)))
+    try:
+        yield aside
+    except BaseException:
+        os.replace(aside, path)
+        raise
+
+
+def remove_open_file(path: str) -> int | None:
+    """On Windows the name lasts until the descriptor that is returned has been closed, and all others too.
+
+    `os.unlink` may refuse a file that is mapped, and would leave one that `reopen_uncached` cannot open.
+    """
+    if sys.platform == "win32":
+        return os.open(path, os.O_RDONLY | os.O_NOINHERIT | os.O_TEMPORARY)
+    os.unlink(path)
+    return None
 
 
 def reopen_uncached(fd: int) -> int:
@@ -65,11 +130,12 @@ def write_at(fd: int, data: memoryview, offset: int) -> int:
 def write_sparse(path: os.PathLike[str], start: bytes, hole: int) -> None:
     """A file that begins with `start`, and goes on with that many zeros, which take no room."""
     with open(path, "wb") as file:
+        if sys.platform == "win32":
+            from headrace.backends import windows
+
+            windows.make_sparse(file.fileno())
         file.write(start)
-    if sys.platform == "win32":
-        subprocess.run(["fsutil", "sparse", "setflag", path], check=True, capture_output=True)
-    if hole:
-        with open(path, "r+b") as file:
+        if hole:
             file.seek(len(start) + hole - 1)  # On Windows, `truncate` would write the zeros.
             file.write(b"\0")
 

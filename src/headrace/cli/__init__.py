@@ -23,7 +23,7 @@ def headrace() -> None:
 
 def main() -> None:
     try:
-        app(prog_name="headrace")
+        app(prog_name="headrace", windows_expand_args=False)  # Or typer would expand * and $ in a prompt.
         return
     except Handover as handover:
         script = handover.script

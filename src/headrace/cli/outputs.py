@@ -5,7 +5,6 @@ import re
 import secrets
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -35,6 +34,8 @@ class Inputs:
 
     def writable(self, name: str | Path, flag: str = "-o") -> Path:
         """The path for an output, tried without changing a file that is already there."""
+        from headrace.backends import disk
+
         path = Path(os.path.expanduser(name))
         try:
             if path.is_file() and (victim := self._find(path.stat())):
@@ -42,7 +43,7 @@ class Inputs:
             if path.exists() and not path.is_fifo():  # Closing a named pipe would end its reader.
                 open(path, "ab").close()
             if not _is_stream(path):
-                tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
+                os.close(disk.open_temporary(os.path.dirname(os.path.realpath(path))))
         except OSError as error:
             raise OptionError(f"{path} cannot be written ({error.strerror}). Choose another with {flag}.") from error
         return path

@@ -3,7 +3,6 @@
 import math
 import os
 import random
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from headrace.backends import Backend, host
+from headrace.backends import Backend, disk, host
 from headrace.tensors.file import File, Range
 from headrace.tensors.layout import PAGE
 from headrace.transfer.reader import Reader
@@ -52,7 +51,7 @@ def files_to_time(path: Path) -> Iterator[list[File]]:
     if big := [each for each in near if each.stat().st_size >= STRETCH]:
         yield [File(each) for each in big[:16]]
         return
-    with tempfile.TemporaryDirectory(prefix=".headrace-", dir=path if path.is_dir() else path.parent) as folder:
+    with disk.temporary_folder(path if path.is_dir() else path.parent) as folder:
         with open(probe := Path(folder, "probe"), "wb") as file:
             file.writelines([os.urandom(1 << 20)] * (STRETCH >> 20))
             file.flush()

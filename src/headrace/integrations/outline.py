@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +24,8 @@ from headrace.integrations.hub import HUB_ARGUMENTS, Repository, pipeline_index,
 from headrace.integrations.remote import UnreachableError
 from headrace.integrations.transformers import experts
 from headrace.runtime.options import Options
+
+_WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".h5", ".msgpack")
 
 
 @contextmanager
@@ -74,12 +76,16 @@ class _StandIns:
         if not repository.is_remote or (repository.file and not repository.lacks_file):
             return repository.file or repository.folder
         folder = self.root / str(len(self.made)) / repository.folder.name  # That name is the commit's.
-        shutil.copytree(repository.folder, folder, copy_function=_link)
         self.made.append(hollow := _Hollow(repository.name, folder, repository.hub_arguments, is_remote=True))
+        shutil.copytree(repository.folder, folder, copy_function=hollow.link)
         if repository.file:
             hollow.stand_in_for_gguf(repository)
         else:
             hollow.fill(subfolder, variant, replaced)
+            if hollow.unlinked and not hollow.has_holes:  # The cache has all that is needed.
+                folder = hollow.folder = repository.folder
+            else:
+                hollow.stand_in_for_unlinked()
         if hollow.has_holes:
             self.future_home = repository.folder.parents[2]
         return folder / repository.file.relative_to(repository.folder) if repository.file else folder
@@ -96,16 +102,31 @@ def _components(folder: Path) -> list[str]:
     return [name for name, entry in index.items() if isinstance(entry, list)]
 
 
-def _link(source: str, target: str) -> None:
-    try:
-        os.symlink(os.path.realpath(source), target)
-    except OSError:  # Windows allows links to few users.
-        shutil.copyfile(source, target)
-
-
 @dataclass
 class _Hollow(Repository):
     has_holes: bool = False
+    unlinked: dict[str, str] = field(default_factory=dict)
+    """By name, the path of each file of weights that is in the cache, and only an empty file here."""
+
+    def link(self, source: str, target: str) -> None:
+        """Windows allows symbolic links to few users, and hard links only within a drive."""
+        for link in (os.link, os.symlink):
+            with suppress(OSError):
+                return link(os.path.realpath(source), target)
+        if Path(source).suffix in _WEIGHTS:
+            self.unlinked[Path(target).relative_to(self.folder).as_posix()] = source
+            Path(target).touch()
+        else:
+            shutil.copyfile(source, target)
+
+    def stand_in_for_unlinked(self) -> None:
+        for name, source in self.unlinked.items():
+            if name.endswith(".bin"):  # A pickle has no header of its own.
+                shutil.copyfile(source, self.folder / name)
+        self._download([name for name in self.unlinked if name.endswith(".safetensors")])
+
+    def _lacks(self, name: str) -> bool:
+        return not (path := self.folder / name).exists() or not path.stat().st_size
 
     def fill(self, subfolder: str, variant: str | None, replaced: Container[str]) -> None:
         top = self.folder / subfolder
@@ -123,7 +144,7 @@ class _Hollow(Repository):
         except Exception as error:
             raise UnreachableError(self.name, error) from error
         for name, file in repository.remote_files.items():
-            if not (self.folder / name).exists():  # Else it is a link to a part that has been downloaded.
+            if self._lacks(name):  # Else it is a link to a part that has been downloaded.
                 file.write_stand_in(self.folder / name)
         self.has_holes = True
 
@@ -137,7 +158,7 @@ class _Hollow(Repository):
         if self.hub_arguments.get("local_files_only"):
             return self.folder
         try:
-            names = [name for name in patterns if name in self._names and not (self.folder / name).exists()]
+            names = [name for name in patterns if name in self._names and self._lacks(name)]
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(self._stand_in, names))
         except HeadraceError:

@@ -37,6 +37,7 @@ class File:
 
     def _own(self, fd: int) -> int:
         weakref.finalize(self, os.close, fd).atexit = False  # At exit a reader thread may still be using it.
+        disk.allow_more_after(fd)
         return fd
 
     def _current_stamp(self) -> tuple[int, int]:
@@ -70,7 +71,7 @@ class File:
         """Fill `out` through the page cache."""
         try:
             while out:
-                count = disk.read_at(self.fd, [out], offset)
+                count = disk.read_at(self.fd, [out[: disk.MOST_AT_ONCE]], offset)
                 if not count:
                     self.check_unchanged()
                     raise OSError(errno.EIO, "the file ends too early")

@@ -7,6 +7,7 @@ A write to such an address changes only this process's copy of the page, where `
 
 import bisect
 import mmap
+import os
 import sys
 import threading
 import time
@@ -16,6 +17,7 @@ from contextlib import suppress
 import numpy
 import torch
 
+from headrace import torch_private
 from headrace.tensors.file import File
 from headrace.tensors.layout import window
 from headrace.tensors.source import Source, Stored
@@ -42,8 +44,12 @@ class _Mapping(mmap.mmap):
 
 _mappings: weakref.WeakSet[_Mapping] = weakref.WeakSet()
 _windows: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_lent: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+"""The windows that a writer may still be reading."""
 _sweepers: list[threading.Thread] = []
 _lock = threading.RLock()
+if sys.platform != "win32":  # The sweeper must not be holding it when the process forks.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def map_source(source: Source, spill: Spill) -> torch.Tensor:
@@ -58,11 +64,12 @@ def map_source(source: Source, spill: Spill) -> torch.Tensor:
             pages = _Mapping(file.fd, file.size, access=mmap.ACCESS_COPY)
             pages.file, pages.edges = file, [offset, offset + nbytes]
             _mappings.add(pages)
+        data = window(torch.frombuffer(pages, dtype=torch.uint8), offset, nbytes)
+        _windows.add(data.untyped_storage())
+        _lent.add(data.untyped_storage())
         if sys.platform == "linux" and not any(thread.is_alive() for thread in _sweepers):
             _sweepers[:] = [threading.Thread(target=_sweep, name="headrace-sweep", daemon=True)]
             _sweepers[0].start()
-    data = window(torch.frombuffer(pages, dtype=torch.uint8), offset, nbytes)
-    _windows.add(data.untyped_storage())
     return data
 
 
@@ -71,6 +78,14 @@ def is_mapped(data: torch.Tensor) -> bool:
 
 
 def was_written(mapped: torch.Tensor, source: Source) -> bool:
+    """Ends the loan of an address, unless another tensor still points there."""
+    differs = _differs(mapped, source)
+    if not torch_private.is_shared(mapped):
+        _lent.discard(mapped.untyped_storage())
+    return differs
+
+
+def _differs(mapped: torch.Tensor, source: Source) -> bool:
     if not _may_have_private_pages(mapped):
         return False
     for file in set(source.files()):
@@ -89,9 +104,12 @@ def _may_have_private_pages(mapped: torch.Tensor) -> bool:
 
 
 def _sweep() -> None:
-    while _mappings:
-        with _lock, suppress(OSError):
-            for pages in _mappings:
-                pages.madvise(MADV_PAGEOUT)
-        pages = None  # type: ignore[assignment]
+    while True:
+        with _lock:
+            with suppress(OSError):
+                for pages in _mappings:
+                    pages.madvise(MADV_PAGEOUT)
+            pages = None  # type: ignore[assignment]
+            if not _lent:
+                return _sweepers.clear()
         time.sleep(SWEEP_SECONDS)

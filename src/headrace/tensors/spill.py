@@ -1,7 +1,6 @@
 """Private files for bytes that fit no budget and are in no checkpoint."""
 
 import os
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterable
@@ -27,8 +26,7 @@ class _Segment(File):
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder, prefix="headrace-") as file:
-            self.fd = self._own(os.dup(file.fileno()))
+        self.fd = self._own(disk.open_temporary(folder))
         self.name = f"the spill file in {folder}"
         self.size = 0
 
