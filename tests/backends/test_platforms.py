@@ -65,6 +65,7 @@ def test_a_spill_file_goes_away_after_a_kill(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in makes Unix's calls")
 def test_macos_asks_for_uncached_reads(twins, monkeypatch):
     fcntl = SimpleNamespace(F_NOCACHE=48, fcntl=Mock())
     monkeypatch.setattr(disk, "sys", SimpleNamespace(platform="darwin"))
