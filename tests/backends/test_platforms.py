@@ -124,8 +124,8 @@ def test_windows_keeps_writers_out(twins):
     pair.agree()
 
 
-def test_direct_reads_go_on_after_saving_over_the_source_twice(twins, tmp_path):
-    pair = twins(budget="min", reader="direct")
+def test_saving_over_the_source_twice_leaves_one_file(twins, tmp_path):
+    pair = twins(budget="min")
     for _ in range(2):
         save_file(pair.model.state_dict(), pair.path)
         pair.agree()

@@ -91,7 +91,10 @@ def reopen_uncached(fd: int) -> int:
     if sys.platform == "win32":
         from headrace.backends import windows
 
-        return windows.reopen_uncached(fd)
+        if os.path.sameopenfile(fd, second := windows.reopen_uncached(fd)):
+            return second
+        os.close(second)  # Wine goes by the name that the file had at first.
+        raise FileNotFoundError("another file has taken its name")
     if sys.platform == "darwin":
         import fcntl
 
