@@ -122,9 +122,9 @@ def offload(target: Any, *, checkpoint: Any = None, prefix: str = "", strict: bo
         raise OptionError("prefix= selects tensors of a checkpoint, but no checkpoint= is given.")
     found, parts = loading.Match(), targets.parts_of(target)
     with torch.inference_mode(False), torch.no_grad():
-        for name, each in _by_component(checkpoint, roots).items():
+        for name, weights in _by_component(checkpoint, roots).items():
             is_stage = targets.is_stage(parts[name])
-            match = loading.match(roots[name], each, prefix or "", strict, foreign.translate, is_part=is_stage)
+            match = loading.match(roots[name], weights, prefix or "", strict, foreign.translate, is_part=is_stage)
             if is_stage:
                 targets.refuse_renumbered(parts[name], match.unexpected)
             found.include(name, match)
@@ -143,7 +143,7 @@ def _by_component(checkpoint: Any, roots: Mapping[str, nn.Module]) -> Mapping[st
         return {"": checkpoint}
     if not isinstance(checkpoint, Mapping) or checkpoint.keys() - roots.keys():
         raise OptionError(f"With several modules, checkpoint= is a dict whose keys are among: {', '.join(roots)}.")
-    return {name: each for name, each in checkpoint.items() if each is not None}
+    return {name: weights for name, weights in checkpoint.items() if weights is not None}
 
 
 def handle(target: Any) -> Handle | None:

@@ -88,10 +88,10 @@ def product(x, matrix, packed, bias=None):
     return out.cpu()
 
 
-def shifted(packed, skew):
-    """A copy that starts `skew` bytes after an aligned address, with room on both sides."""
+def shifted(packed, misalignment):
+    """A copy that starts `misalignment` bytes after an aligned address, with room on both sides."""
     room = torch.full((len(packed) + 256,), 255, dtype=torch.uint8, device=DEVICE)
-    return room[64 + skew :][: len(packed)].copy_(packed)
+    return room[64 + misalignment :][: len(packed)].copy_(packed)
 
 
 @pytest.mark.parametrize("name", CHOSEN)
@@ -131,8 +131,8 @@ def test_no_address_changes_a_result_or_is_read_outside_the_weight(name, columns
     matrix, packed = random_matrix(name, 3, columns)
     x = torch.randn(1, columns).bfloat16()
     expected = product(x, matrix, packed)
-    for skew in (0, 1, 2, 4, 8) if REAL else (0, 1):
-        moved = shifted(packed, skew)
+    for misalignment in (0, 1, 2, 4, 8) if REAL else (0, 1):
+        moved = shifted(packed, misalignment)
         start, end = moved.data_ptr(), moved.data_ptr() + len(moved)
         reads and reads.clear()
         assert torch.equal(product(x, matrix, moved), expected)

@@ -43,13 +43,13 @@ class Backend(Protocol):
     for_rings: bool
     """While set, RAM is taken from the system at once, and is pinned even if other RAM must be unpinned for it."""
 
-    def allocate(self, nbytes: int, skew: int = 0) -> torch.Tensor:
-        """Bytes on the device, `skew` past a page boundary if that is the CPU.
+    def allocate(self, nbytes: int, misalignment: int = 0) -> torch.Tensor:
+        """Bytes on the device, `misalignment` past a page boundary if that is the CPU.
 
         Work that is already queued may still be using them, so a copy into them must wait for a later `mark`.
         """
 
-    def allocate_host(self, nbytes: int, skew: int = 0) -> torch.Tensor:
+    def allocate_host(self, nbytes: int, misalignment: int = 0) -> torch.Tensor:
         """Bytes in RAM, from which `copy` is quick."""
 
     def copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], after: Sequence[Event]) -> Event | None:

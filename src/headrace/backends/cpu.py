@@ -21,8 +21,8 @@ class CpuBackend:
     def __init__(self, device: torch.device, pin: bool) -> None:
         self.device = device
 
-    def allocate(self, nbytes: int, skew: int = 0) -> torch.Tensor:
-        return host.as_tensor(host.map_pages(skew + nbytes, populate=self.for_rings), skew)
+    def allocate(self, nbytes: int, misalignment: int = 0) -> torch.Tensor:
+        return host.as_tensor(host.map_pages(misalignment + nbytes, populate=self.for_rings), misalignment)
 
     allocate_host = allocate
 

@@ -57,14 +57,14 @@ class CudaBackend:
     def _is_integrated(self, properties: Any) -> bool:
         return bool(properties.is_integrated)
 
-    def allocate(self, nbytes: int, skew: int = 0) -> torch.Tensor:
+    def allocate(self, nbytes: int, misalignment: int = 0) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
-    def allocate_host(self, nbytes: int, skew: int = 0) -> torch.Tensor:
+    def allocate_host(self, nbytes: int, misalignment: int = 0) -> torch.Tensor:
         # `pin_memory()` would round up to a power of two, and keep the memory after we drop it.
-        pages = host.map_pages(skew + nbytes, populate=self.for_rings)
-        data = host.as_tensor(pages, skew)
-        if not (self._pin and self._register(data, data.data_ptr() - skew, pages)):
+        pages = host.map_pages(misalignment + nbytes, populate=self.for_rings)
+        data = host.as_tensor(pages, misalignment)
+        if not (self._pin and self._register(data, data.data_ptr() - misalignment, pages)):
             self.queues_copies = False
         return data
 

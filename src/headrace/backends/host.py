@@ -39,8 +39,8 @@ def map_pages(nbytes: int, populate: bool = False) -> mmap.mmap:
     return pages
 
 
-def as_tensor(pages: mmap.mmap, skew: int = 0) -> torch.Tensor:
-    return torch.frombuffer(pages, dtype=torch.uint8, offset=skew)
+def as_tensor(pages: mmap.mmap, misalignment: int = 0) -> torch.Tensor:
+    return torch.frombuffer(pages, dtype=torch.uint8, offset=misalignment)
 
 
 def trim_heap() -> None:
@@ -87,8 +87,8 @@ def held_by_other_ranks(own: int) -> int:
         return 0
 
     parent, besides = (this := psutil.Process()).parent(), private(this) - own
-    others = [each for each in (parent.children() if parent else []) if each != this]
-    return sum(sorted(max(private(each) - besides, 0) for each in others)[1 - local_ranks() :])
+    others = [child for child in (parent.children() if parent else []) if child != this]
+    return sum(sorted(max(private(other) - besides, 0) for other in others)[1 - local_ranks() :])
 
 
 # Mount point, limit, usage, and the lines of memory.stat that count page cache, which gives way when asked.

@@ -43,11 +43,11 @@ class MpsBackend:
         self.device = device
         self._api: Any = torch.get_device_module(device)
 
-    def allocate(self, nbytes: int, skew: int = 0) -> torch.Tensor:
+    def allocate(self, nbytes: int, misalignment: int = 0) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
-    def allocate_host(self, nbytes: int, skew: int = 0) -> torch.Tensor:
-        return host.as_tensor(host.map_pages(skew + nbytes, populate=self.for_rings), skew)
+    def allocate_host(self, nbytes: int, misalignment: int = 0) -> torch.Tensor:
+        return host.as_tensor(host.map_pages(misalignment + nbytes, populate=self.for_rings), misalignment)
 
     def copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], after: Sequence[Event]) -> Event:
         return _PendingCopy(pairs)

@@ -31,6 +31,6 @@ def doctor(
                 terminal.out(f"{'':<12}Fix: {finding.fix}\n" if finding.fix else "")
         ok = not any(finding.failed for finding in findings)
         if as_json:
-            print(json.dumps({"ok": ok, "findings": [dataclasses.asdict(each) for each in findings]}, indent=2))
+            print(json.dumps({"ok": ok, "findings": [dataclasses.asdict(finding) for finding in findings]}, indent=2))
     if not ok:
         raise typer.Exit(1)

@@ -163,13 +163,15 @@ def forecast(
             if (fp8 := narrow.plan_for(main, plan.budgets)).bytes_by_tier() != plan.bytes_by_tier():
                 others[FP8] = fp8
 
-    used = {link for each in (*plans.values(), *others.values()) for link, nbytes in _moved(each).items() if nbytes}
+    used = {
+        link for variant in (*plans.values(), *others.values()) for link, nbytes in _moved(variant).items() if nbytes
+    }
     links = {link: given.get(link) or _find_speed(link, preview, future_home) for link in sorted(used, reverse=True)}
     return Forecast(
         **{field.name: getattr(plan, field.name) for field in fields(Plan)},
         main=main,
-        components={name: Cost.of(each, name, links) for name, each in plans.items()},
-        what_if={name: Cost.of(each, main, links) for name, each in others.items()},
+        components={name: Cost.of(variant, name, links) for name, variant in plans.items()},
+        what_if={name: Cost.of(variant, main, links) for name, variant in others.items()},
         links=links,
         memory_speed=_memory_speed(preview) if any(block.need is Need.ROUTED for block in plan.blocks) else None,
     )

@@ -58,12 +58,12 @@ def _memory(trace: Trace, tier: Tier) -> dict[str, Any]:
     for level in levels:
         column = max(int((level.at - trace.start) / length * COLUMNS), 0)
         columns[column].append((level.held[tier], level.budgets.get(tier, 0)))
-    top = 1.08 * max(1, *(size for each in columns.values() for pair in each for size in pair))
+    top = 1.08 * max(1, *(size for value in columns.values() for pair in value for size in pair))
 
     def line(which: int) -> str:
         points = []
-        for (left, each), right in zip(columns.items(), [*list(columns)[1:], COLUMNS], strict=True):
-            most, last = (1 - size / top for size in (max(pair[which] for pair in each), each[-1][which]))
+        for (left, column), right in zip(columns.items(), [*list(columns)[1:], COLUMNS], strict=True):
+            most, last = (1 - size / top for size in (max(pair[which] for pair in column), column[-1][which]))
             points.append(f"{left},{most:.3f} {left},{last:.3f} {right},{last:.3f}")
         return " ".join(points)
 

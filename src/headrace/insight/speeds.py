@@ -46,10 +46,10 @@ def allows_direct_reads(file: File) -> bool:
 @contextmanager
 def files_to_time(path: Path) -> Iterator[list[File]]:
     """The big files at `path`, or else one that is written there for the purpose."""
-    below = (each for each in path.glob("*/*") if not os.path.ismount(each.parent))
-    near = [each for each in (path, *path.glob("*"), *below) if os.path.isfile(each) and os.access(each, os.R_OK)]
-    if big := [each for each in near if each.stat().st_size >= STRETCH]:
-        yield [File(each) for each in big[:16]]
+    below = (file for file in path.glob("*/*") if not os.path.ismount(file.parent))
+    near = [file for file in (path, *path.glob("*"), *below) if os.path.isfile(file) and os.access(file, os.R_OK)]
+    if big := [file for file in near if file.stat().st_size >= STRETCH]:
+        yield [File(file) for file in big[:16]]
         return
     with disk.temporary_folder(path if path.is_dir() else path.parent) as folder:
         with open(probe := Path(folder, "probe"), "wb") as file:

@@ -43,8 +43,8 @@ class Timeline:
                 bars[span.lane].append((max(span.start - start, 0) / length, min((span.end - start) / length, 1), span))
         passes = [left for left, _, _ in bars.pop("pass")]
         return cls(
-            {lane: _bars(each, tables) for lane, each in bars.items()},
-            {lane: min(sum(right - left for left, right, _ in each), 1) for lane, each in bars.items()},
+            {lane: _bars(lane_bars, tables) for lane, lane_bars in bars.items()},
+            {lane: min(sum(right - left for left, right, _ in lane_bars), 1) for lane, lane_bars in bars.items()},
             passes if len(passes) <= COLUMNS // 4 else [],
             [format_time(length * quarter / 4) for quarter in range(5)],
         )
@@ -58,7 +58,9 @@ def _bars(spans: Sequence[tuple[float, float, Span]], tables: Mapping[str, str])
     for left, right, _ in spans:
         for column in range(int(left * COLUMNS), min(int(right * COLUMNS) + 1, COLUMNS)):
             busy[column] += min(right * COLUMNS, column + 1) - max(left * COLUMNS, column)
-    return [Bar(at / COLUMNS, 1 / COLUMNS, min(each, 1), f"{each:.0%} busy") for at, each in enumerate(busy) if each]
+    return [
+        Bar(at / COLUMNS, 1 / COLUMNS, min(share, 1), f"{share:.0%} busy") for at, share in enumerate(busy) if share
+    ]
 
 
 def _label(span: Span, tables: Mapping[str, str]) -> str:

@@ -63,7 +63,7 @@ class _StandIns:
         if repository.file:  # It holds all the weights.
             return source, arguments
 
-        for_others = {key: each for key, each in hub_arguments.items() if key != "revision"}
+        for_others = {key: value for key, value in hub_arguments.items() if key != "revision"}
         for name in {*_components(repository.folder / subfolder), "controlnet"}:
             if isinstance(given := rest.get(name), str):
                 rest[name] = self._local(Repository.open(given, dict(for_others), fetch=False))
@@ -130,7 +130,7 @@ class _Hollow(Repository):
 
     def fill(self, subfolder: str, variant: str | None, replaced: Container[str]) -> None:
         top = self.folder / subfolder
-        for part in [each for each in _components(top) if (top / each / "config.json").exists()] or [""]:
+        for part in [component for component in _components(top) if (top / component / "config.json").exists()] or [""]:
             inner = f"{subfolder}/{part}".strip("/")
             if part not in replaced and not (variant and self.has_variant(inner, variant)):
                 self.weights(inner, None)
@@ -180,12 +180,12 @@ class _Hollow(Repository):
         token = self.hub_arguments.get("token")
         found = parse_safetensors_file_metadata(self.name, name, revision=self.folder.name, token=token)
         entries = {
-            key: {"dtype": each.dtype, "shape": each.shape, "data_offsets": each.data_offsets}
-            for key, each in found.tensors.items()
+            key: {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": tensor.data_offsets}
+            for key, tensor in found.tensors.items()
         }
         header = json.dumps({"__metadata__": found.metadata, **entries}, separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)
-        hole = max((each.data_offsets[1] for each in found.tensors.values()), default=0)
+        hole = max((tensor.data_offsets[1] for tensor in found.tensors.values()), default=0)
         disk.write_sparse(path, len(header).to_bytes(8, "little") + header, hole)
         if config.get("tie_word_embeddings") is False and (head := found.tensors.get("lm_head.weight")):
             # Some models, such as T5, are tied whenever the head equals the embedding, and one hole equals another.

@@ -85,7 +85,7 @@ class Planner:
         Each size of block has a sequence of its own, so that the bytes are spread evenly and not just the blocks.
         """
         counts: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
-        return {each.name: (next(counts[each.nbytes.bit_length()]) * GOLDEN) % 1 for each in self.blocks}
+        return {block.name: (next(counts[block.nbytes.bit_length()]) * GOLDEN) % 1 for block in self.blocks}
 
     @cached_property
     def _free(self) -> Blocks:
@@ -106,7 +106,7 @@ class Planner:
         ]
 
     def _choice(self, held: Callable[[BlockSize], bool]) -> tuple[Blocks, Blocks]:
-        return [each for each in self._free if held(each)], [each for each in self._free if not held(each)]
+        return [block for block in self._free if held(block)], [block for block in self._free if not held(block)]
 
     def _rings_for(self, flowing: Blocks) -> Rings:
         least = least_rings(flowing)
@@ -130,7 +130,9 @@ class Planner:
         room, copies = budget - self._unavoidable, 1 + self.one_memory
         running = self._choice(lambda block: block.running and not block.stream)
         choices = [*self._choices[:2], running, *_outliers(self._free), self._choices[2]]
-        first, flowing = next((each for each in choices if _bytes(each[0]) + self._cost(each[1]) <= room), choices[-1])
+        first, flowing = next(
+            (choice for choice in choices if _bytes(choice[0]) + self._cost(choice[1]) <= room), choices[-1]
+        )
         scratch = self._scratch(flowing)
         most = (room - _bytes(first) - scratch) // copies
         rings = good_rings(flowing, self._rings_for(flowing), room, most, depth)
@@ -225,7 +227,7 @@ def _take(ranked: Iterable[BlockSize], room: int) -> set[str]:
 
 
 def _without(blocks: Blocks, names: set[str]) -> list[BlockSize]:
-    rest = ((block, [each for each in block.weights if each.name not in names]) for block in blocks)
+    rest = ((block, [weight for weight in block.weights if weight.name not in names]) for block in blocks)
     return [block if len(left) == len(block.weights) else replace(block, weights=left) for block, left in rest if left]
 
 
@@ -235,8 +237,8 @@ def _outliers(blocks: Blocks) -> Iterator[tuple[Blocks, Blocks]]:
     A ring that is big enough for one huge block, such as a head, costs as much as holding the block.
     """
     bound = 2 * typical_size(blocks)
-    used = [each for each in blocks if each.need is Need.ORDERED and each.uses and not each.stream]
-    while bound and (huge := {each.name for each in used if each.in_ring > bound}):
-        held = [each for each in blocks if each.name in huge and each.running]
-        yield held, [each for each in blocks if each.name not in huge]
+    used = [block for block in blocks if block.need is Need.ORDERED and block.uses and not block.stream]
+    while bound and (huge := {block.name for block in used if block.in_ring > bound}):
+        held = [block for block in blocks if block.name in huge and block.running]
+        yield held, [block for block in blocks if block.name not in huge]
         bound *= 2

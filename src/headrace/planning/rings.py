@@ -37,7 +37,9 @@ def typical_size(blocks: Blocks) -> int:
 
 
 def least_rings(blocks: Blocks) -> Rings:
-    ordered, routed = ([each.in_ring for each in blocks if each.need is need] for need in (Need.ORDERED, Need.ROUTED))
+    ordered, routed = (
+        [block.in_ring for block in blocks if block.need is need] for need in (Need.ORDERED, Need.ROUTED)
+    )
     return Rings(max(ordered, default=0), max(routed, default=0))
 
 

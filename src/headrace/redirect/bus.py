@@ -38,7 +38,7 @@ def side_named(device: Any) -> str | None:
     if isinstance(device, torch.device) and device.type == "cpu":
         if torch.compiler.is_dynamo_compiling():
             return None
-        return next((side for side, each in _DEVICES.items() if each is device), None)
+        return next((side for side, other in _DEVICES.items() if other is device), None)
     return "cuda" if mapped(device) is target() else None
 
 

@@ -24,7 +24,7 @@ class _Recorder(TorchDispatchMode):
         if func.namespace == "profiler" or func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         written = [args[at] if at < len(args) else kwargs.get(name) for at, name in written_arguments(func)]
-        self.overwritten += [(each.detach(), each.clone()) for each in _tensors(written)]
+        self.overwritten += [(tensor.detach(), tensor.clone()) for tensor in _tensors(written)]
         result = func(*args, **kwargs)
         # Aliases, which keep today's shapes.
         self.steps.append((func, *tree_map_only(Tensor, Tensor.detach, (args, kwargs, None if written else result))))

@@ -34,7 +34,7 @@ def _eligible(value: Any) -> bool:
 
 
 def _cast(values: Any, dtype: torch.dtype) -> Any:
-    return tree_map_only(Tensor, lambda each: each.to(dtype) if _eligible(each) else each, values)
+    return tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if _eligible(tensor) else tensor, values)
 
 
 def _lower(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -46,12 +46,12 @@ def _full(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _full_by_default(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    chosen = any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values()))
+    chosen = any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
     return operator(*args, **kwargs) if chosen else _full(operator, *args, **kwargs)
 
 
 def _widest(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    mixed = len({each.dtype for each in tree_leaves(args) if _eligible(each)}) > 1
+    mixed = len({tensor.dtype for tensor in tree_leaves(args) if _eligible(tensor)}) > 1
     return _full(operator, *args, **kwargs) if mixed else operator(*args, **kwargs)
 
 

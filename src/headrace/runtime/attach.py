@@ -53,14 +53,14 @@ def attach(roots: Roots, options: Options, values: Mapping[int, torch.Tensor]) -
 
 def engine_of(module: nn.Module) -> Engine | None:
     """The engine of a module, or of the model inside a wrapper such as peft's."""
-    return next((engine for each in module.modules() if (engine := _own_engine(each))), None)
+    return next((engine for inner in module.modules() if (engine := _own_engine(inner))), None)
 
 
 def _own_engine(module: nn.Module) -> Engine | None:
     holder = gate_of(module) or vars(module).get(ANCHOR)
     if holder is not None:
         return holder.engine if isinstance(holder.engine, Engine) and not holder.engine.closed else None
-    storages = (each._storage for each in module.parameters(recurse=False) if isinstance(each, Lazy))
+    storages = (parameter._storage for parameter in module.parameters(recurse=False) if isinstance(parameter, Lazy))
     stores = {store for storage in storages if (store := storage.owner())}
     return next((engine for engine in all_engines() if engine.store in stores), None) if stores else None
 

@@ -99,7 +99,7 @@ class Engine:
         found = find_tensors(roots, values or {}, self.selection.dtypes if arriving else {})
         if arriving:
             refuse_unusable(found, device)
-        found = [each for each in found if arriving or not (each.is_activation or each.value.is_meta)]
+        found = [tensor for tensor in found if arriving or not (tensor.is_activation or tensor.value.is_meta)]
         moved_to = device if arriving else device_of(found, device)
         governor = self.governor if moved_to == device else self._govern(moved_to)
         self.store.experts.cache.tell_rates()
@@ -120,7 +120,7 @@ class Engine:
             return survey(roots, found, inventory, governor, self.selection, self._tables, self._usage.routed)
 
         # What is added later, such as an adapter, stays an ordinary tensor for as long as that costs little.
-        added = sum(each.nbytes for each in found if each.nbytes >= SMALLEST_WEIGHT and not each.is_lazy)
+        added = sum(tensor.nbytes for tensor in found if tensor.nbytes >= SMALLEST_WEIGHT and not tensor.is_lazy)
         top = governor.budgets.top
         if added and not arriving and governor.budgets.asked[top].word != "min":
             with suppress(BudgetError):
@@ -220,8 +220,8 @@ class Engine:
     def neighbours(self) -> list["Engine"]:
         """The other engines that use some of the same memory."""
         budgets = self.governor.budgets
-        others = [each for each in all_engines() if each is not self and not each.closed]
-        return [each for each in others if budgets.shares_with(each.governor.budgets)]
+        others = [engine for engine in all_engines() if engine is not self and not engine.closed]
+        return [other for other in others if budgets.shares_with(other.governor.budgets)]
 
     def _ask_neighbours(self) -> None:
         """Have other engines give up what is no longer their share, before this one takes its own."""

@@ -65,7 +65,7 @@ class Handle:
             try:
                 journal.settle(wait=True)
             finally:
-                journal.listeners = tuple(each for each in journal.listeners if each != trace.add)
+                journal.listeners = tuple(listener for listener in journal.listeners if listener != trace.add)
                 trace.look()
 
     def resize(self, ram: Any = None, vram: Any = None) -> None:
@@ -82,14 +82,16 @@ class Handle:
             raise OptionError(f"tier={tier!r} is not one of 'vram', 'ram' or None.")
         with engine.turn, engine.working():
             budgets = engine.governor.budgets
-            tiers = [each for each in budgets.asked if tier in (None, each.option) or engine.store.backend.shares_ram]
+            tiers = [kind for kind in budgets.asked if tier in (None, kind.option) or engine.store.backend.shares_ram]
             size = None if nbytes is None else parse_size("nbytes", nbytes, words=())
             weights = engine.store.weights
-            weights = [each for each in weights if not any(slot.module_id in self._holding for slot in each.slots)]
+            weights = [
+                weight for weight in weights if not any(slot.module_id in self._holding for slot in weight.slots)
+            ]
             if module is not None:
-                inside = {id(each) for each in self._modules(module)}
-                names = {each.name for each in weights if any(slot.module_id in inside for slot in each.slots)}
-                weights = [each for each in weights if names & {each.name, each.name.rpartition(".")[0]}]
+                inside = {id(inner) for inner in self._modules(module)}
+                names = {weight.name for weight in weights if any(slot.module_id in inside for slot in weight.slots)}
+                weights = [weight for weight in weights if names & {weight.name, weight.name.rpartition(".")[0]}]
             amount = None if size is None else size.of(budgets.memory(tiers[0])[1] if tiers else 0)
             return release(engine.governor, tiers, weights, amount, rings=module is None) if tiers else 0
 
@@ -101,7 +103,7 @@ class Handle:
         """
         engine = self._engine
         kept = engine.selection.keep
-        added, entered = {each for each in self._modules(module) if each not in kept}, False
+        added, entered = {inner for inner in self._modules(module) if inner not in kept}, False
         try:
             with engine.turn:
                 kept.update(added)
@@ -147,11 +149,11 @@ class Handle:
             engine.store.interrupt()
             engine.store.tiers.bring_all()
             plain = [
-                (each, each.tensor.lend())
-                for each in find_tensors(engine.roots, {}, {})
-                if isinstance(each.tensor, Lazy) and not isinstance(each.tensor._storage.source, Missing)
+                (found, found.tensor.lend())
+                for found in find_tensors(engine.roots, {}, {})
+                if isinstance(found.tensor, Lazy) and not isinstance(found.tensor._storage.source, Missing)
             ]
             engine.close()
-            for each, value in plain:
-                each.tensor._storage.mark_dirty()  # type: ignore[attr-defined]
-                put(each.tensor, each.slots, value)
+            for found, value in plain:
+                found.tensor._storage.mark_dirty()  # type: ignore[attr-defined]
+                put(found.tensor, found.slots, value)

@@ -153,7 +153,7 @@ def _offload_device(value: Any, device: torch.device) -> torch.device | None:
 
 def _by_gpu(vram: Any, device: torch.device) -> dict[torch.device, Any]:
     if isinstance(vram, str) and re.search("[=:]", vram):  # As it is typed in a terminal: "0=8GB,1=20GB".
-        pairs = [re.fullmatch(r"\s*(.+?)\s*[=:]([^=:]*)", each) for each in vram.split(",")]
+        pairs = [re.fullmatch(r"\s*(.+?)\s*[=:]([^=:]*)", part) for part in vram.split(",")]
         if not all(pairs):
             raise OptionError(f"vram={vram!r} is not a size for each GPU. Write it like '0=8GB,1=20GB'.")
         vram = {pair[1]: pair[2] for pair in pairs if pair}
@@ -179,7 +179,7 @@ def _patterns(name: str, value: Any) -> tuple[Pattern, ...]:
 
 def _dtypes(option: str, value: Any) -> dict[str, torch.dtype | None]:
     by_name = value if isinstance(value, Mapping) else {"default": value}
-    return {name: _dtype(option, each) for name, each in by_name.items()}
+    return {name: _dtype(option, dtype) for name, dtype in by_name.items()}
 
 
 def _dtype(option: str, value: Any) -> torch.dtype | None:
@@ -188,6 +188,6 @@ def _dtype(option: str, value: Any) -> torch.dtype | None:
     name = str(value).strip().lower().removeprefix("torch.")
     name, (purpose, allowed) = _DTYPE_NAMES.get(name, name), _DTYPES[option]
     dtype = getattr(torch, name, None)
-    if not isinstance(dtype, torch.dtype) or dtype not in [getattr(torch, each) for each in allowed]:
+    if not isinstance(dtype, torch.dtype) or dtype not in [getattr(torch, choice) for choice in allowed]:
         raise OptionError(f"{option}={value!r} is not one to {purpose}. Use one of {', '.join(map(repr, allowed))}.")
     return dtype

@@ -89,13 +89,13 @@ def collect(record: Record, store: Store | None) -> Stats:
     ledger.journal.settle()
     blocks: defaultdict[str, BlockStats] = defaultdict(BlockStats)
     for name, tally in ledger.journal.tallies.copy().items():
-        each = blocks[tables.get(name, name)]
-        each.calls += tally.calls.count
-        each.bytes_read += tally.bytes_read
-        each.read_seconds += tally.read_seconds
-        each.copy_seconds += tally.copies.seconds * tally.copies.scale
-        each.wait_seconds += tally.calls.waited * tally.calls.scale + tally.waited
-        each.compute_seconds += tally.calls.seconds * tally.calls.scale
+        total = blocks[tables.get(name, name)]
+        total.calls += tally.calls.count
+        total.bytes_read += tally.bytes_read
+        total.read_seconds += tally.read_seconds
+        total.copy_seconds += tally.copies.seconds * tally.copies.scale
+        total.wait_seconds += tally.calls.waited * tally.calls.scale + tally.waited
+        total.compute_seconds += tally.calls.seconds * tally.calls.scale
     return Stats(
         bytes_read=ledger.bytes_read,
         bytes_to_device=ledger.bytes_to_device,

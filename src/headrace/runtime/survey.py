@@ -79,7 +79,7 @@ def survey(
 
     def cut(limit: int, whole_if_compiled: bool) -> Proposal:
         gated_modules = tree.cut(
-            limit, lambda each: each in selection.whole or (whole_if_compiled and each in compiled), partial
+            limit, lambda module: module in selection.whole or (whole_if_compiled and module in compiled), partial
         )
         for gated in gated_modules if compiled else ():
             inside = gated.module.modules() if gated.is_block else [gated.module]
@@ -95,8 +95,8 @@ def survey(
     except BudgetError as error:
         if more_tables and not spill_tables:  # They need far less room once they are in a file.
             return survey(roots, found, inventory, governor, selection, known_tables, routed, spill_tables=True)
-        reasons = [f"{each.name!r} is needed whole" for each in weights if each.storage in store.used_whole][:1]
-        reasons += [f"{each.name!r} is to stay on the device" for each in weights if each.keep][:1]
+        reasons = [f"{weight.name!r} is needed whole" for weight in weights if weight.storage in store.used_whole][:1]
+        reasons += [f"{weight.name!r} is to stay on the device" for weight in weights if weight.keep][:1]
         store.used_whole.clear()  # The next call may not need them so.
         because = f" That is more than it would be, because {' and '.join(reasons)}." if reasons else ""
         raise BudgetError(f"{error}{because}", error.option, error.minimum) from None
@@ -105,6 +105,6 @@ def survey(
 def device_of(found: list[Found], default: torch.device) -> torch.device:
     """The user may have moved the model. The engine follows the bulk of it."""
     bytes_on: Counter[torch.device] = Counter()
-    for each in found:
-        bytes_on[each.value.device] += each.nbytes
+    for tensor in found:
+        bytes_on[tensor.value.device] += tensor.nbytes
     return max(bytes_on, key=bytes_on.__getitem__, default=default)

@@ -46,10 +46,10 @@ class Gathered(Stored):
 def gathered(source: Source, spill: Spill) -> Source:
     """The same bytes, without a step that drops part of what is read for it. `source` itself if it has none."""
     if isinstance(source, Rearranged):
-        read = min(sum(each.nbytes for each in parts) for parts in (source.inputs, source.leaves()))
+        read = min(sum(inner.nbytes for inner in parts) for parts in (source.inputs, source.leaves()))
         if read > source.nbytes:
             return Gathered(source, spill)
     if source.packed:
         return source
-    inputs = [gathered(each, spill) for each in source.inputs]
+    inputs = [gathered(inner, spill) for inner in source.inputs]
     return source if inputs == list(source.inputs) else source.over(inputs)

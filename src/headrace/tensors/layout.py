@@ -78,11 +78,11 @@ def window(tensor: torch.Tensor, start: int, nbytes: int) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage, skipped, (nbytes,), (1,))
 
 
-def empty_bytes(nbytes: int, device: torch.device, skew: int = 0) -> torch.Tensor:
-    """Bytes from torch's allocator, which on the CPU start `skew` into a line."""
-    skew = skew if device == CPU else 0
-    data = torch.empty(nbytes + skew, dtype=torch.uint8, device=device)
-    return window(data, skew, nbytes) if skew else data
+def empty_bytes(nbytes: int, device: torch.device, misalignment: int = 0) -> torch.Tensor:
+    """Bytes from torch's allocator, which on the CPU start `misalignment` into a line."""
+    misalignment = misalignment if device == CPU else 0
+    data = torch.empty(nbytes + misalignment, dtype=torch.uint8, device=device)
+    return window(data, misalignment, nbytes) if misalignment else data
 
 
 def as_memory(data: torch.Tensor) -> memoryview:

@@ -123,7 +123,7 @@ class Lazy(torch.Tensor):
             source = storage.snapshot(may_spill=storage.owner() is not None)
             twin = memo[id(storage)] = LazyStorage(source, storage.nbytes, storage.device, storage.spill)
             if source is None:
-                twin.take(storage.read(empty_bytes(storage.nbytes, storage.device, storage.skew)))
+                twin.take(storage.read(empty_bytes(storage.nbytes, storage.device, storage.misalignment)))
         tensor = self._like_self(Lazy(memo[id(storage)], self._layout))
         vars(tensor).update(copy.deepcopy(user_attributes(self), memo))
         return tensor
@@ -218,7 +218,7 @@ def _compute(func: Any, *args: Any, **kwargs: Any) -> Any:
     written, overwrites = _writes(func)
     targets = torch_private.tree_leaves([args[at] if at < len(args) else kwargs.get(name) for at, name in written])
     # What is read comes first, because it may be the very weight that is about to be overwritten.
-    values = {id(lazy): real(lazy) for lazy in _lazies(args, kwargs) if not any(lazy is each for each in targets)}
+    values = {id(lazy): real(lazy) for lazy in _lazies(args, kwargs) if not any(lazy is tensor for tensor in targets)}
     if overwrites and torch_private.operator_name(func) == "copy_":
         values.update({id(lazy): real(lazy) for lazy in _lazies(args[1:2], {})})
     stands_for, blank = {}, None
@@ -231,11 +231,13 @@ def _compute(func: Any, *args: Any, **kwargs: Any) -> Any:
     result = func(*map(swap, args), **{name: swap(item) for name, item in kwargs.items()})
     if blank is not None:  # Only now, so that an operator that fails leaves the old values.
         args[0]._storage.overwrite(blank)
-    return tree_map_only(torch.Tensor, lambda each: stands_for.get(id(each), each), result) if stands_for else result
+    return (
+        tree_map_only(torch.Tensor, lambda tensor: stands_for.get(id(tensor), tensor), result) if stands_for else result
+    )
 
 
 def _swapped(values: dict[int, torch.Tensor], item: Any) -> Any:
-    return [_swapped(values, each) for each in item] if isinstance(item, list) else values.get(id(item), item)
+    return [_swapped(values, inner) for inner in item] if isinstance(item, list) else values.get(id(item), item)
 
 
 def _lazies(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Lazy]:
@@ -320,27 +322,29 @@ def _clone(func: Any, lazy: Lazy, memory_format: torch.memory_format | None = No
 
 
 def _concatenate(func: Any, tensors: list[Any], dim: int = 0, **kwargs: Any) -> Any:
-    if kwargs or not all(isinstance(each, Lazy) for each in tensors):
+    if kwargs or not all(isinstance(tensor, Lazy) for tensor in tensors):
         return NotImplemented
     if torch_private.operator_name(func) == "stack":
-        tensors = [Lazy(each._storage, Layout.of(_meta(each).unsqueeze(dim))) for each in tensors]
+        tensors = [Lazy(tensor._storage, Layout.of(_meta(tensor).unsqueeze(dim))) for tensor in tensors]
     first = tensors[0]
     dim += first.dim() if dim < 0 else 0
-    kinds = {(each.dtype, each.device, each.dim(), each.shape[:dim], each.shape[dim + 1 :]) for each in tensors}
-    recipes = [recipe for each in tensors if (recipe := recipe_of(each))]
+    kinds = {
+        (tensor.dtype, tensor.device, tensor.dim(), tensor.shape[:dim], tensor.shape[dim + 1 :]) for tensor in tensors
+    }
+    recipes = [recipe for tensor in tensors if (recipe := recipe_of(tensor))]
     # Weights in use are read as they come, in their order. Only a checkpoint's tensors are fused lazily.
-    kept = any(each._storage.owner() for each in tensors)
+    kept = any(tensor._storage.owner() for tensor in tensors)
     if kept or len(kinds) > 1 or len(recipes) < len(tensors) or not 0 <= dim < first.dim():
         return NotImplemented
     shape = list(first.shape)
-    shape[dim] = sum(each.shape[dim] for each in tensors)
+    shape[dim] = sum(tensor.shape[dim] for tensor in tensors)
     layout = Layout.row_major(first.dtype, shape)
     return from_source(concatenate(recipes, dim, layout), layout, first.device, first._storage.spill)
 
 
 def _equal(func: Any, left: Any, right: Any) -> Any:
     """Loaders compare tied weights that were stored twice. Piece by piece, that takes no memory."""
-    recipes = [recipe for each in (left, right) if (recipe := recipe_of(each)) and not each._storage.owner()]
+    recipes = [recipe for lazy in (left, right) if (recipe := recipe_of(lazy)) and not lazy._storage.owner()]
     if len(recipes) < 2 or left._layout != right._layout or left._layout.nbytes <= PART:
         return NotImplemented
     if any(recipe.source.nbytes != recipe.layout.nbytes or not recipe.source.slice(0, 0) for recipe in recipes):

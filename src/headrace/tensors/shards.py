@@ -38,9 +38,9 @@ def _indexes(model: Any, dim: int) -> list[int]:
     """This rank's along one dimension. Torch shards a row of numbers, so uneven and interleaved shards are its own."""
     from torch.distributed.tensor import Replicate, distribute_tensor
 
-    cuts = [hasattr(each, "dim") and each.dim % model.dim() == dim for each in model.placements]
+    cuts = [hasattr(placement, "dim") and placement.dim % model.dim() == dim for placement in model.placements]
     numbers = torch.arange(model.shape[dim], device="cpu").view([-1 if at == dim else 1 for at in range(model.dim())])
     if any(cuts):
-        placements = [each if cut else Replicate() for each, cut in zip(model.placements, cuts, strict=True)]
+        placements = [placement if cut else Replicate() for placement, cut in zip(model.placements, cuts, strict=True)]
         numbers = distribute_tensor(numbers, model.device_mesh, placements, src_data_rank=None).to_local()
     return numbers.flatten().tolist()

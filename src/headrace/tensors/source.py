@@ -29,7 +29,7 @@ def values_at_a_time(device: torch.device, dequantizing: bool = False) -> int:
 
 class Source:
     nbytes: int
-    skew = 0
+    misalignment = 0
     """How far into a line the plain model would have these bytes."""
     inputs: Sequence["Source"] = ()
     is_direct = False
@@ -37,7 +37,7 @@ class Source:
 
     @cached_property
     def packed(self) -> bool:
-        """Whether the bytes are widened from fewer."""
+        """Whether the bytes are dequantized from fewer."""
         return any(source.packed for source in self.inputs)
 
     def with_leaves(self, fetch: Fetch) -> "Source":
@@ -114,10 +114,10 @@ class Stored(Source):
     companions: Sequence[str] = ()
     """Of fp8 codes: the names of the scales that lie beside them in their file."""
 
-    def __init__(self, ranges: Iterable[Range], skew: int = 0) -> None:
+    def __init__(self, ranges: Iterable[Range], misalignment: int = 0) -> None:
         self.ranges = join(ranges)
         self.nbytes = sum(piece.nbytes for piece in self.ranges)
-        self.skew = skew
+        self.misalignment = misalignment
 
     @classmethod
     def of(cls, ranges: Sequence[Range], dtype: torch.dtype, mapped: bool = False) -> "Stored":
@@ -138,7 +138,7 @@ class Stored(Source):
             yield Range(self.ranges[at].file, self.ranges[at].offset + skip, count)
 
     def slice(self, start: int, nbytes: int) -> "Stored":
-        return Stored(self.cut(start, nbytes), (self.skew + start) % LINE)
+        return Stored(self.cut(start, nbytes), (self.misalignment + start) % LINE)
 
     def leaves(self) -> Iterator["Stored"]:
         yield self
@@ -153,7 +153,7 @@ class Stored(Source):
         return InMemory(fetch(self))
 
     def from_files(self) -> torch.Tensor:
-        out = empty_bytes(self.nbytes, CPU, self.skew)
+        out = empty_bytes(self.nbytes, CPU, self.misalignment)
         memory = as_memory(out)
         for start, (file, offset, nbytes) in zip(self.starts, self.ranges, strict=False):
             file.read_into(memory[start : start + nbytes], offset)
@@ -213,13 +213,13 @@ class Joined(Source):
 
 def joined(sources: Sequence[Source]) -> Source:
     """The simplest source for these, one after the other."""
-    flat = [each for source in sources for each in (source.inputs if isinstance(source, Joined) else [source])]
+    flat = [part for source in sources for part in (source.inputs if isinstance(source, Joined) else [source])]
     if len(flat) == 1:
         return flat[0]
     stored = [source for source in flat if isinstance(source, Stored)]
     if len(stored) < len(flat):
         return Joined(flat)
-    return Stored([piece for source in stored for piece in source.ranges], stored[0].skew if stored else 0)
+    return Stored([piece for source in stored for piece in source.ranges], stored[0].misalignment if stored else 0)
 
 
 def _covered(starts: Sequence[int], start: int, nbytes: int) -> Iterator[tuple[int, int, int]]:

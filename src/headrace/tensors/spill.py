@@ -43,12 +43,12 @@ class Spill:
         self._segments: weakref.WeakSet[_Segment] = weakref.WeakSet()
         self._open: dict[tuple[int, int], weakref.ref[_Segment]] = {}
 
-    def write(self, parts: Iterable[torch.Tensor], skew: int = 0) -> Stored:
+    def write(self, parts: Iterable[torch.Tensor], misalignment: int = 0) -> Stored:
         """Store runs of bytes, from any device, one after the other."""
         writer = os.getpid(), threading.get_ident()  # Each thread, and each forked child, has a segment of its own.
         try:
             segment = self._take_segment(writer)
-            start = end = whole_pages(segment.size) + skew
+            start = end = whole_pages(segment.size) + misalignment
             for piece in (piece for part in parts for piece in part.split(PART)):
                 memory = as_memory(piece.cpu())
                 while memory:
@@ -61,13 +61,13 @@ class Spill:
             ) from error
         segment.size, self._open[writer] = end, weakref.ref(segment)
         self.bytes_written += end - start
-        return Stored([Range(segment, start, end - start)], skew)
+        return Stored([Range(segment, start, end - start)], misalignment)
 
     def _take_segment(self, writer: tuple[int, int]) -> _Segment:
         """It is nobody else's until it is put back. Making the parts of one write may call for another."""
         segment = self._open.pop(writer)() if writer in self._open else None
         # Segments grow with what is stored, so that the number of descriptors stays small.
-        if segment is None or segment.size >= max(SEGMENT, sum(each.size for each in self._segments) // 16):
+        if segment is None or segment.size >= max(SEGMENT, sum(segment.size for segment in self._segments) // 16):
             segment = _Segment(self.folder)
             self._segments.add(segment)
         return segment

@@ -101,7 +101,7 @@ def nobody() -> None:
 class LazyStorage:
     def __init__(self, source: Source | None, nbytes: int, device: torch.device, spill: Spill) -> None:
         self.source, self.nbytes, self.device, self.spill = source, nbytes, device, spill
-        self.skew = source.skew if source else 0
+        self.misalignment = source.misalignment if source else 0
         self.host: torch.Tensor | None = None
         self.data: torch.Tensor | None = None
         self.state = State.ABSENT
@@ -157,7 +157,7 @@ class LazyStorage:
 
     def take(self, data: torch.Tensor, state: State = State.ALLOCATED) -> None:
         """Start with these bytes, on whatever device they are."""
-        self.skew = data.data_ptr() % LINE
+        self.misalignment = data.data_ptr() % LINE
         if data.device == self.device:
             self.hold(data, state)
         else:
@@ -187,7 +187,7 @@ class LazyStorage:
             source, packing = packed_form(self.source)
             self.evict()
             self.host, self.packed = None, PackedForm(source, packing, {}) if packing else None
-            self.skew = source.skew
+            self.misalignment = source.misalignment
 
     def set_owner(self, owner: Owner | None) -> None:
         self.views.clear()
@@ -273,7 +273,7 @@ class LazyStorage:
         if self.source is None:
             data = next((held for held in (data, self.host, self.data) if held is not None), None)
             assert data is not None
-            self.source = self.spill.write([data], self.skew)
+            self.source = self.spill.write([data], self.misalignment)
             if self._lent:
                 self._note_checksum(data)
 
@@ -301,7 +301,7 @@ class LazyStorage:
 
     def _allocate(self) -> torch.Tensor:
         with torch.inference_mode(False):
-            return empty_bytes(self.nbytes, self.device, 0 if self.packed else self.skew)
+            return empty_bytes(self.nbytes, self.device, 0 if self.packed else self.misalignment)
 
     def _lease_unpacked(self) -> torch.Tensor:
         if self._exposed is not None:
@@ -317,7 +317,7 @@ class LazyStorage:
         lease, unpacked = data.detach(), self.packed is not None
         self._stand_alone()
         if unpacked:
-            self.host, self.packed, self.skew = None, None, data.data_ptr() % LINE
+            self.host, self.packed, self.misalignment = None, None, data.data_ptr() % LINE
         if data.device == self.device:
             self.hold(data, state)
         else:

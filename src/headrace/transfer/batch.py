@@ -55,7 +55,7 @@ class Batch:
         self.nbytes = self.nbytes if over_bus else self.staged
 
     def _stage(self, leaf: Stored, exact: bool) -> int:
-        start = self.staged + (page_skew(leaf, exact) - self.staged) % PAGE
+        start = self.staged + (offset_in_page(leaf, exact) - self.staged) % PAGE
         self._read(leaf, start)
         self.staged = start + leaf.nbytes
         return start
@@ -100,12 +100,12 @@ class Batch:
         return len(origins) == len(self.origins) and all(a is b for a, b in zip(origins, self.origins, strict=True))
 
 
-def page_skew(leaf: Stored, exact: bool) -> int:
+def offset_in_page(leaf: Stored, exact: bool) -> int:
     """How far into a page a leaf lands: as in its file, which is quickest, unless that would change results."""
     offset = leaf.ranges[0].offset
     widest_element = 8
-    usable = offset % LINE == leaf.skew or (not exact and offset % widest_element == 0)
-    return offset % PAGE if usable else leaf.skew
+    usable = offset % LINE == leaf.misalignment or (not exact and offset % widest_element == 0)
+    return offset % PAGE if usable else leaf.misalignment
 
 
 def room_for(sizes: Iterable[int]) -> int:

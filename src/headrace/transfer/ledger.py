@@ -53,10 +53,10 @@ class Ledger:
     def counts(self, data: torch.Tensor | None) -> bool:
         return data is not None and data.untyped_storage() in self._counted
 
-    def on_device(self, backend: Backend, nbytes: int, skew: int = 0) -> torch.Tensor:
+    def on_device(self, backend: Backend, nbytes: int, misalignment: int = 0) -> torch.Tensor:
         with torch.inference_mode(False):
-            return self.count(backend.allocate(nbytes, skew))
+            return self.count(backend.allocate(nbytes, misalignment))
 
-    def on_host(self, backend: Backend, nbytes: int, skew: int = 0) -> torch.Tensor:
+    def on_host(self, backend: Backend, nbytes: int, misalignment: int = 0) -> torch.Tensor:
         with torch.inference_mode(False):
-            return self.count(backend.allocate_host(nbytes, skew))
+            return self.count(backend.allocate_host(nbytes, misalignment))

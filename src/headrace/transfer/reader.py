@@ -169,7 +169,7 @@ def _read_in_place(fd: int, offset: int, out: memoryview, bounce: memoryview) ->
     head = min(-offset % PAGE, len(out))
     tail = (len(out) - head) % PAGE
     buffers = [bounce[: PAGE if head else 0], out[head : len(out) - tail], bounce[PAGE : 2 * PAGE if tail else 0]]
-    if disk.read_at(fd, [each for each in buffers if each], offset - skip) < skip + len(out):
+    if disk.read_at(fd, [buffer for buffer in buffers if buffer], offset - skip) < skip + len(out):
         return False
     out[:head] = bounce[skip : skip + head]
     out[len(out) - tail :] = bounce[PAGE : PAGE + tail]

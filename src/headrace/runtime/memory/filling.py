@@ -7,7 +7,7 @@ import torch
 from headrace.backends import Backend
 from headrace.tensors.source import Stored
 from headrace.tensors.storage import LazyStorage
-from headrace.transfer.batch import page_skew
+from headrace.transfer.batch import offset_in_page
 from headrace.transfer.ledger import Ledger
 
 ReadInto = Callable[[Sequence[tuple[Stored, torch.Tensor]]], None]
@@ -22,9 +22,9 @@ def fetch(
     for storage in sorted(storages, key=lambda storage: storage.host is None):
         source, nbytes = storage.held_source, storage.held_bytes
         if storage.host is not None:
-            yield storage, allocate(backend, nbytes, storage.skew).copy_(storage.host)
+            yield storage, allocate(backend, nbytes, storage.misalignment).copy_(storage.host)
         elif isinstance(source, Stored) and source.is_direct:
-            direct.append((storage, source, allocate(backend, nbytes, page_skew(source, exact=True))))
+            direct.append((storage, source, allocate(backend, nbytes, offset_in_page(source, exact=True))))
         elif source is not None:
             ledger.bytes_read += source.read_into(data := allocate(backend, nbytes))
             yield storage, data

@@ -229,7 +229,9 @@ class Tiers:
                 if storage.is_aliased:
                     self.aliased[weight] = None
                 elif weight.on_device:
-                    storage.hold(self._allocate(storage.held_bytes, storage.skew).copy_(storage.data), State.RESIDENT)
+                    storage.hold(
+                        self._allocate(storage.held_bytes, storage.misalignment).copy_(storage.data), State.RESIDENT
+                    )
                 else:
                     self._leave_device(weight)
         if storage.host is not None and _is_misplaced(weight):
@@ -263,13 +265,13 @@ class Tiers:
             self._untrimmed = 0
             host.trim_heap()
 
-    def _allocate(self, nbytes: int, skew: int) -> torch.Tensor:
-        if spare := self._spare.get((nbytes, skew)):
+    def _allocate(self, nbytes: int, misalignment: int) -> torch.Tensor:
+        if spare := self._spare.get((nbytes, misalignment)):
             return spare.pop()
         for spare in self._spare.values():
             while spare and not self.has_room(CPU, nbytes):
                 spare.pop()
-        return self.ledger.on_device(self.backend, nbytes, skew)
+        return self.ledger.on_device(self.backend, nbytes, misalignment)
 
     def _copy_below(self, weight: Weight, data: torch.Tensor) -> torch.Tensor | None:
         if weight.below is None or not self.has_room(weight.below, data.numel()):

@@ -107,8 +107,8 @@ class Tree:
             if self._is_choice(module) and (lists_above or is_called_experts(name, module)):
                 choice = module
             gated = gated_modules[module] = GatedModule(name, component, module, is_block, choice)
-            for each in module.modules() if is_block else [module]:
-                for weight, slot in self._own[id(each)]:
+            for inner in module.modules() if is_block else [module]:
+                for weight, slot in self._own[id(inner)]:
                     gated.slots.setdefault(weight, []).append(slot)
             lists_above += isinstance(module, nn.ModuleList | nn.Sequential)
             for child_name, child in [] if is_block else reversed(list(module.named_children())):

@@ -71,11 +71,11 @@ def find_tensors(roots: Roots, values: Mapping[int, torch.Tensor], dtypes: Mappi
     seen = left_to_fsdp(roots.values())
     for component, root in roots.items():
         # A packed checkpoint has no dtype to compute in, so the module's own is used.
-        given = (local_of(values.get(id(placeholder_of(each)))) for each in root.parameters())
+        given = (local_of(values.get(id(placeholder_of(own)))) for own in root.parameters())
         packed = bool(values) and any(map(is_packed, given))
         for prefix, module in root.named_modules(seen, component):
             parameters, buffers, _ = torch_private.tables(module)
-            for table, name, entry in [(each, *item) for each in (parameters, buffers) for item in each.items()]:
+            for table, name, entry in [(own, *item) for own in (parameters, buffers) for item in own.items()]:
                 if entry is None:
                     continue
                 tensor = placeholder_of(entry)
@@ -95,22 +95,22 @@ def find_tensors(roots: Roots, values: Mapping[int, torch.Tensor], dtypes: Mappi
                 slot = Slot(table, name, tensor, id(module), bindable=not isinstance(module, nn.RNNBase))
                 found[id(tensor)].slots.append(slot)
                 found[id(tensor)].modules.append(module)
-    return [part for each in found.values() for part in _with_inner(each)]
+    return [part for own in found.values() for part in _with_inner(own)]
 
 
 def refuse_unusable(found: list[Found], device: torch.device) -> None:
-    for each in found:
-        if nn.parameter.is_lazy(each.value):
-            raise CheckpointError(f"{each.name!r} has no shape yet. Run the model once before offloading it.")
-    if empty := [each.name for each in found if each.value.is_meta and not each.is_shard]:
+    for entry in found:
+        if nn.parameter.is_lazy(entry.value):
+            raise CheckpointError(f"{entry.name!r} has no shape yet. Run the model once before offloading it.")
+    if empty := [entry.name for entry in found if entry.value.is_meta and not entry.is_shard]:
         raise CheckpointError(
             f"{empty[0]!r}{f' and {len(empty) - 1} more have' if empty[1:] else ' has'} no values, and no checkpoint "
             "gives any. Pass checkpoint=, and build the model under headrace.empty_weights(), which keeps buffers real."
         )
-    for each in found:
-        if is_sharded(each.value) and (kind := each.value.device_mesh.device_type) != device.type:  # type: ignore[attr-defined]
-            raise OptionError(f"{each.name!r} is sharded over a mesh of {kind}, not {device}. Pass device={kind!r}.")
-    for dtype, name in {each.dtype: each.name for each in reversed(found)}.items():
+    for entry in found:
+        if is_sharded(entry.value) and (kind := entry.value.device_mesh.device_type) != device.type:  # type: ignore[attr-defined]
+            raise OptionError(f"{entry.name!r} is sharded over a mesh of {kind}, not {device}. Pass device={kind!r}.")
+    for dtype, name in {entry.dtype: entry.name for entry in reversed(found)}.items():
         try:
             torch.empty(0, dtype=dtype, device=device)
         except (TypeError, RuntimeError):
@@ -134,7 +134,7 @@ def _with_inner(outer: Found) -> Iterator[Found]:
         tensor = placeholder_of(getattr(outer.value, name))
         table, is_shard = table_of(outer.value, name), is_sharded(outer.value)
         streamable = _can_stream(tensor) and table.get(name) is not None
-        slots = [Slot(table, name, tensor, each.module_id, each.bindable) for each in outer.slots]
+        slots = [Slot(table, name, tensor, slot.module_id, slot.bindable) for slot in outer.slots]
         path = outer.name if is_shard else f"{outer.name}.{name}"
         part = Found(
             path, outer.component, tensor, tensor, tensor.dtype, streamable, outer.modules, slots, is_shard=is_shard
@@ -169,59 +169,59 @@ class Inventory:
         self._casts: dict[LazyStorage, Callable[[], torch.Tensor]] = {}
         self._storages: dict[Found, LazyStorage] = {}
         ordinary = []
-        for each in found:
-            if each.is_shard and isinstance(each.value, Lazy) and not each.value._storage.owner():
-                each.value = self._cut_out(each.value)
+        for entry in found:
+            if entry.is_shard and isinstance(entry.value, Lazy) and not entry.value._storage.owner():
+                entry.value = self._cut_out(entry.value)
         narrowed = self._narrow(found, selection) if arriving else set()
-        for each in (each for each in found if each not in narrowed):
-            if not (arriving or each.value.device == device):
+        for entry in (entry for entry in found if entry not in narrowed):
+            if not (arriving or entry.value.device == device):
                 continue
-            large = each.streamable and each.nbytes >= SMALLEST_WEIGHT
-            if each.inner:  # Changes are made last to first, so it is rebuilt after its tensors have changed.
-                if each.value is not each.tensor or each.value.device != device:
-                    self._changes.append((each, lambda each=each: _rewrapped(each.value)))  # type: ignore[misc]
-            elif isinstance(each.value, Lazy):
-                self._sort_lazy(each, each.value, large, is_foreign)
+            large = entry.streamable and entry.nbytes >= SMALLEST_WEIGHT
+            if entry.inner:  # Changes are made last to first, so it is rebuilt after its tensors have changed.
+                if entry.value is not entry.tensor or entry.value.device != device:
+                    self._changes.append((entry, lambda wrapper=entry: _rewrapped(wrapper.value)))  # type: ignore[misc]
+            elif isinstance(entry.value, Lazy):
+                self._sort_lazy(entry, entry.value, large, is_foreign)
             elif large and not leave_plain:
-                ordinary.append(each)
+                ordinary.append(entry)
             else:
-                self._fix(each, each.value)
+                self._fix(entry, entry.value)
         self._share(ordinary)
 
         weights: dict[LazyStorage, Weight] = {}
-        for each in (each for each in found if each in self._storages):
-            storage = self._storages[each]
+        for entry in (entry for entry in found if entry in self._storages):
+            storage = self._storages[entry]
             if storage not in weights:
                 storage.pack(packed_form)
-                weights[storage] = Weight(each.name, each.component, storage, rank=len(weights))
+                weights[storage] = Weight(entry.name, entry.component, storage, rank=len(weights))
             weight = weights[storage]
-            weight.dequantizes |= storage.packed is not None and (not fused or _is_a_filter(each))
-            weight.slots += each.slots
-            weight.keep |= any(module in selection.keep for module in each.modules)
-            weight.stream = not weight.keep and (weight.stream or any(m in selection.stream for m in each.modules))
+            weight.dequantizes |= storage.packed is not None and (not fused or _is_a_filter(entry))
+            weight.slots += entry.slots
+            weight.keep |= any(module in selection.keep for module in entry.modules)
+            weight.stream = not weight.keep and (weight.stream or any(m in selection.stream for m in entry.modules))
         self.weights = list(weights.values())
 
     def _narrow(self, found: list[Found], selection: Selection) -> set[Found]:
         """Applies `storage_dtype` to the matrices that have their bytes to themselves."""
         if not selection.storage:
             return set()
-        for each in _unshared([each for each in found if each.streamable]):
-            dtype, *others = {selection.storage.get(module) for module in each.modules}
-            large = each.nbytes >= SMALLEST_WEIGHT and (each.is_shard or isinstance(each.tensor, nn.Parameter))
-            if dtype and not others and large and storage_dtype.can_narrow(each.name, each.value, each.dtype, dtype):
-                source, layout = storage_dtype.narrow(each.value, each.dtype, dtype, self._spill)
+        for entry in _unshared([entry for entry in found if entry.streamable]):
+            dtype, *others = {selection.storage.get(module) for module in entry.modules}
+            large = entry.nbytes >= SMALLEST_WEIGHT and (entry.is_shard or isinstance(entry.tensor, nn.Parameter))
+            if dtype and not others and large and storage_dtype.can_narrow(entry.name, entry.value, entry.dtype, dtype):
+                source, layout = storage_dtype.narrow(entry.value, entry.dtype, dtype, self._spill)
                 lazy = from_source(source, layout, self._device, self._spill)
-                self._storages[each] = lazy._storage
-                self._changes.append((each, lambda lazy=lazy: lazy))  # type: ignore[misc]
+                self._storages[entry] = lazy._storage
+                self._changes.append((entry, lambda lazy=lazy: lazy))  # type: ignore[misc]
         return set(self._storages)
 
-    def _sort_lazy(self, each: Found, value: Lazy, large: bool, is_foreign: Callable[[LazyStorage], bool]) -> None:
+    def _sort_lazy(self, entry: Found, value: Lazy, large: bool, is_foreign: Callable[[LazyStorage], bool]) -> None:
         if is_foreign(value._storage):
             return
         unfilled = isinstance(value._storage.source, Missing)
-        moved: Any = value.detach().to(self._device, each.dtype)
+        moved: Any = value.detach().to(self._device, entry.dtype)
         if not (large or unfilled):
-            self._fix(each, real(moved).clone() if isinstance(moved, Lazy) and moved._storage.owner() else real(moved))
+            self._fix(entry, real(moved).clone() if isinstance(moved, Lazy) and moved._storage.owner() else real(moved))
             return
         if not isinstance(moved, Lazy):
             moved = Lazy(
@@ -229,13 +229,13 @@ class Inventory:
             )
         if unfilled:
             moved = Lazy(
-                LazyStorage(Missing(each.name, each.nbytes), each.nbytes, self._device, self._spill), moved._layout
+                LazyStorage(Missing(entry.name, entry.nbytes), entry.nbytes, self._device, self._spill), moved._layout
             )
             self.unfilled.append(moved._storage)
         else:
-            self._storages[each] = moved._storage
-        if each.tensor is not value or moved._storage is not value._storage:
-            self._changes.append((each, lambda: moved))
+            self._storages[entry] = moved._storage
+        if entry.tensor is not value or moved._storage is not value._storage:
+            self._changes.append((entry, lambda: moved))
 
     def _cut_out(self, shard: torch.Tensor) -> torch.Tensor:
         """A shard in a storage of its own, for which no other rank's bytes are held, or read on every pass."""
@@ -245,32 +245,32 @@ class Inventory:
         source = gathered(copy_as(recipe, layout), self._spill)
         return shard if source is recipe.source else from_source(source, layout, shard.device, self._spill)
 
-    def _fix(self, each: Found, value: torch.Tensor) -> None:
-        self.fixed[each.component] += each.nbytes
-        if value is not each.tensor or (value.device, value.dtype) != (self._device, each.dtype):
-            self._changes.append((each, lambda: value.detach().to(self._device, each.dtype)))
+    def _fix(self, entry: Found, value: torch.Tensor) -> None:
+        self.fixed[entry.component] += entry.nbytes
+        if value is not entry.tensor or (value.device, value.dtype) != (self._device, entry.dtype):
+            self._changes.append((entry, lambda: value.detach().to(self._device, entry.dtype)))
 
     def _share(self, ordinary: list[Found]) -> None:
-        for each in ordinary:
-            if each.dtype != each.value.dtype:
-                self._cast_later(each)
-        for start, end, group in _overlapping([each for each in ordinary if each.dtype == each.value.dtype]):
+        for entry in ordinary:
+            if entry.dtype != entry.value.dtype:
+                self._cast_later(entry)
+        for start, end, group in _overlapping([entry for entry in ordinary if entry.dtype == entry.value.dtype]):
             is_own = group[0].value is group[0].tensor  # Otherwise it is from a state dict, and to be copied.
             storage = LazyStorage.sharing(group[0].value, start, end, self._device, self._spill, aliased=is_own)
-            for each in group:
-                layout = Layout.of(each.value)
-                lazy = Lazy(storage, layout._replace(offset=layout.offset - start // each.dtype.itemsize))
-                self._storages[each] = storage
-                self._changes.append((each, lambda lazy=lazy: lazy))  # type: ignore[misc]
+            for entry in group:
+                layout = Layout.of(entry.value)
+                lazy = Lazy(storage, layout._replace(offset=layout.offset - start // entry.dtype.itemsize))
+                self._storages[entry] = storage
+                self._changes.append((entry, lambda lazy=lazy: lazy))  # type: ignore[misc]
 
-    def _cast_later(self, each: Found) -> None:
+    def _cast_later(self, entry: Found) -> None:
         """One at a time, during the commit, so that the model is never held in both dtypes."""
-        storage = self._storages[each] = LazyStorage(None, each.nbytes, self._device, self._spill)
+        storage = self._storages[entry] = LazyStorage(None, entry.nbytes, self._device, self._spill)
 
-        layout = Layout.of(torch.empty_like(each.value, dtype=each.dtype, device="meta"))
+        layout = Layout.of(torch.empty_like(entry.value, dtype=entry.dtype, device="meta"))
 
         def cast_bytes() -> torch.Tensor:
-            return window(each.value.detach().to(each.dtype), 0, each.nbytes)
+            return window(entry.value.detach().to(entry.dtype), 0, entry.nbytes)
 
         def cast() -> Lazy:
             if storage.source is None:
@@ -278,7 +278,7 @@ class Inventory:
             return Lazy(storage, layout)
 
         self._casts[storage] = cast_bytes
-        self._changes.append((each, cast))
+        self._changes.append((entry, cast))
 
     def spill(self, weight: Weight) -> None:
         """Write a weight to a file before the commit, so that a full disk leaves the model as it was."""
@@ -291,16 +291,16 @@ class Inventory:
     def commit(self) -> None:
         self._casts.clear()
         while self._changes:
-            each, make = self._changes.pop()
+            entry, make = self._changes.pop()
             aliases = (
-                bitsandbytes.aliases(each.tensor, each.modules) if bitsandbytes.is_quantized(each.tensor) else None
+                bitsandbytes.aliases(entry.tensor, entry.modules) if bitsandbytes.is_quantized(entry.tensor) else None
             )
-            put(each.tensor, each.slots, make())
-            each.value = each.tensor = each.slots[0].placeholder
+            put(entry.tensor, entry.slots, make())
+            entry.value = entry.tensor = entry.slots[0].placeholder
             if aliases is not None:
-                bitsandbytes.follow(each.tensor, each.modules, aliases)
-            for slot in (slot for part in each.inner for slot in part.slots):
-                slot.entries = table_of(each.tensor, slot.name)
+                bitsandbytes.follow(entry.tensor, entry.modules, aliases)
+            for slot in (slot for part in entry.inner for slot in part.slots):
+                slot.entries = table_of(entry.tensor, slot.name)
         for slot in (slot for weight in self.weights for slot in weight.slots):
             slot.entries[slot.name] = slot.placeholder  # An interrupted call may have left its view there.
 
@@ -326,26 +326,28 @@ def _rewrapped(wrapper: torch.Tensor) -> torch.Tensor:
 
 def _unshared(found: list[Found]) -> Iterator[Found]:
     """Those that have values, and their bytes to themselves."""
-    yield from (group[0] for _, _, group in _overlapping([each for each in found if not each.is_lazy]) if not group[1:])
-    storages = {each: each.value._storage for each in found if isinstance(each.value, Lazy)}
+    yield from (
+        group[0] for _, _, group in _overlapping([entry for entry in found if not entry.is_lazy]) if not group[1:]
+    )
+    storages = {entry: entry.value._storage for entry in found if isinstance(entry.value, Lazy)}
     users = Counter(storages.values())
     yield from (
-        each for each, storage in storages.items() if users[storage] == 1 and not isinstance(storage.source, Missing)
+        entry for entry, storage in storages.items() if users[storage] == 1 and not isinstance(storage.source, Missing)
     )
 
 
 def _overlapping(found: list[Found]) -> Iterator[tuple[int, int, list[Found]]]:
     """Tensors that share bytes, with the part of their storage that they cover."""
     by_storage = defaultdict(list)
-    for each in found:
-        by_storage[each.value.device, each.value.untyped_storage().data_ptr()].append(each)
+    for entry in found:
+        by_storage[entry.value.device, entry.value.untyped_storage().data_ptr()].append(entry)
     for members in by_storage.values():
         groups: list[tuple[int, int, list[Found]]] = []
-        for each in sorted(members, key=lambda each: Layout.of(each.value).extent):
-            start, end = Layout.of(each.value).extent
+        for entry in sorted(members, key=lambda entry: Layout.of(entry.value).extent):
+            start, end = Layout.of(entry.value).extent
             if groups and start < groups[-1][1]:
                 first, last, group = groups.pop()
-                groups.append((first, max(last, end), [*group, each]))
+                groups.append((first, max(last, end), [*group, entry]))
             else:
-                groups.append((start, end, [each]))
+                groups.append((start, end, [entry]))
         yield from groups

@@ -66,8 +66,10 @@ def match(
     if prefix and any(key.startswith(_dotted(prefix)) for key in checkpoint):
         prefix = _dotted(prefix)
     state = fold_scales(_under(prefix, checkpoint, where), module.state_dict, where, stated)
-    saved = {f"{path}.".lstrip("."): each for path, each in (getattr(checkpoint, "_metadata", None) or {}).items()}
-    versions = {path.removeprefix(prefix): each for path, each in saved.items() if path.startswith(prefix)}
+    saved = {
+        f"{path}.".lstrip("."): version for path, version in (getattr(checkpoint, "_metadata", None) or {}).items()
+    }
+    versions = {path.removeprefix(prefix): version for path, version in saved.items() if path.startswith(prefix)}
     return match_state(module, translate(module, state, where), strict, where, versions, is_part)
 
 
@@ -114,18 +116,18 @@ def _under(prefix: str, checkpoint: Mapping[str, Any], where: str) -> State:
 def _restored(module: nn.Module) -> Iterator[list[tuple[str, State, str, torch.Tensor]]]:
     """Gives every tensor's full name, table, name and self, and puts them all back afterwards."""
     owners = [
-        (f"{path}.{name}".lstrip("."), each, table, name, placeholder_of(tensor))
-        for path, each in module.named_modules(remove_duplicate=False)
-        for table in torch_private.tables(each)[:2]
+        (f"{path}.{name}".lstrip("."), owner, table, name, placeholder_of(tensor))
+        for path, owner in module.named_modules(remove_duplicate=False)
+        for table in torch_private.tables(owner)[:2]
         for name, tensor in table.items()
         if tensor is not None
     ]
     try:
         yield [(key, table, name, tensor) for key, _, table, name, tensor in owners]
     finally:
-        for _, each, table, name, tensor in owners:
+        for _, owner, table, name, tensor in owners:
             if table.get(name) is not tensor:
-                setattr(each, name, tensor)
+                setattr(owner, name, tensor)
 
 
 def _load(
@@ -149,7 +151,7 @@ def _for_tensor(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
         return sharded_like(old, _for_tensor(local_of(old), shard_of(new, old)))
     if inner_names(new):
         return new
-    wide = all(each.is_floating_point() and each.dtype.itemsize > 1 for each in (old, new))
+    wide = all(tensor.is_floating_point() and tensor.dtype.itemsize > 1 for tensor in (old, new))
     dtype = new.dtype if wide else old.dtype
     like = (
         torch.empty_like(old, dtype=dtype, device="meta")

@@ -22,7 +22,9 @@ class Selection:
         self.keep = WeakSet(within(find(roots, "keep", options.keep)))
         self.stream = WeakSet(within(find(roots, "stream", options.stream)))
         named = find(roots, "blocks", options.blocks)
-        self.whole = WeakSet(each for module in named for each in (module.children() if _is_list(module) else [module]))
+        self.whole = WeakSet(
+            child for module in named for child in (module.children() if _is_list(module) else [module])
+        )
         for name, module in named_modules(roots):
             if module in self.keep and module in self.stream:
                 raise OptionError(f"{name!r} is covered by both keep and stream. Take it out of one.")
@@ -78,11 +80,11 @@ def _matches(pattern: Pattern, name: str, module: nn.Module, has_component: bool
     if isinstance(pattern, nn.Module):
         return module is pattern
     names = (name, name.partition(".")[2]) if has_component else (name,)
-    return pattern == type(module).__name__ or any(each and fnmatch.fnmatchcase(each, pattern) for each in names)
+    return pattern == type(module).__name__ or any(name and fnmatch.fnmatchcase(name, pattern) for name in names)
 
 
 def within(modules: Sequence[nn.Module]) -> set[nn.Module]:
-    return {each for module in modules for each in module.modules()}
+    return {inner for module in modules for inner in module.modules()}
 
 
 def _is_list(module: nn.Module) -> bool:

@@ -65,7 +65,7 @@ class Budgets:
         _all.discard(self)
 
     def tier_on(self, device: torch.device) -> Tier | None:
-        return next((tier for tier, each in self.devices.items() if each == device), None)
+        return next((tier for tier, own in self.devices.items() if own == device), None)
 
     def shares_with(self, other: "Budgets") -> bool:
         return any(map(other.tier_on, self.devices.values()))

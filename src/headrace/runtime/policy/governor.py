@@ -88,7 +88,7 @@ class Governor:
         alone = len({block.component for block in blocks if not block.weights[0].keep}) <= 1
         turns, backend, budgets = self._turns, self.store.backend, self.budgets
         sizes = [
-            each.measure(alone or each.component in turns.running, turns.weight(each.component)) for each in blocks
+            block.measure(alone or block.component in turns.running, turns.weight(block.component)) for block in blocks
         ]
         planner = Planner(
             sizes, fixed, self.store.together, backend.shares_ram, self.store.tiers.staged, self.has_slow_disk
@@ -126,10 +126,10 @@ class Governor:
         ring = plan.rings[top].ordered
         staging = plan.rings[Tier.RAM].ordered if store.tiers.staged else ring
         flows = {
-            each.name
-            for each in plan.blocks
-            if each.need is Need.ORDERED
-            and each.in_ring <= (ring if all(one.name in plan.below for one in each.weights) else min(ring, staging))
+            block.name
+            for block in plan.blocks
+            if block.need is Need.ORDERED
+            and block.in_ring <= (ring if all(one.name in plan.below for one in block.weights) else min(ring, staging))
         }
 
         def at_once(block: Block) -> bool:

@@ -29,7 +29,7 @@ class Usage:
         self._passes[component] += 1
         if not passes or (passes & (passes - 1) and passes % LONGEST_WAIT):
             return False
-        own = [each for each in store.blocks if each.weights and each.component == component]
+        own = [block for block in store.blocks if block.weights and block.component == component]
         own = [block for block in own if block.need is Need.ORDERED]
         changed = False
         for block in own:
@@ -52,7 +52,9 @@ class Usage:
         rates = defaultdict(list)
         for block in blocks:
             rates[block.choice].append(min(block.count / passes, 1))
-        found = {choice for choice, each in rates.items() if choice and 0 < sum(each) <= 0.7 * len(each)} - self.routed
+        found = {
+            choice for choice, shares in rates.items() if choice and 0 < sum(shares) <= 0.7 * len(shares)
+        } - self.routed
         self.routed |= found
         return bool(found)
 

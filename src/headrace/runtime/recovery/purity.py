@@ -66,8 +66,8 @@ def observe(module: nn.Module, arguments: object, device: torch.device) -> Befor
     if device.type != "cpu":
         api = torch.get_device_module(device)
         restore.append(functools.partial(api.set_rng_state, api.get_rng_state(device), device))
-    small = (each for each in module.buffers() if _is_small(each))
-    return Before(marks, restore, [(each, each.detach().clone()) for each in small])
+    small = (buffer for buffer in module.buffers() if _is_small(buffer))
+    return Before(marks, restore, [(buffer, buffer.detach().clone()) for buffer in small])
 
 
 def _is_small(buffer: torch.Tensor) -> bool:
@@ -78,7 +78,7 @@ def _is_small(buffer: torch.Tensor) -> bool:
 def rewind(module: nn.Module, arguments: object, before: Before | None) -> bool:
     """True if the call may be run again. The random state is then put back."""
     # Hooks and wrappers may have kept anything, and gradient checkpointing counts what a call saves.
-    if before is None or any(torch_private.has_hooks(each) or "forward" in vars(each) for each in module.modules()):
+    if before is None or any(torch_private.has_hooks(inner) or "forward" in vars(inner) for inner in module.modules()):
         return False
     if before.marks is not None:
         if (module.training and torch.is_grad_enabled()) or before.marks != _marks(module, arguments):

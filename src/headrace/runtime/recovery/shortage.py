@@ -46,12 +46,12 @@ def explain(device: torch.device, option: str, weights: int, others: int, wanted
 def small_culprit(error: BaseException, ours: Container[nn.Module]) -> nn.Module | None:
     """The module in which the error arose, if it streams nothing and is small enough to compute on the CPU."""
     callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    module = next((each for each in reversed(callers) if isinstance(each, nn.Module)), None)
+    module = next((caller for caller in reversed(callers) if isinstance(caller, nn.Module)), None)
     if module is None or module not in ours or vars(module).get(CALL) or next(module.children(), None) is not None:
         return None
     tensors = [*module.parameters(), *module.buffers()]
-    is_small = sum(each.nbytes for each in tensors) <= LARGEST_FOR_CPU
-    return module if is_small and not any(isinstance(each, Lazy) for each in tensors) else None
+    is_small = sum(caller.nbytes for caller in tensors) <= LARGEST_FOR_CPU
+    return module if is_small and not any(isinstance(caller, Lazy) for caller in tensors) else None
 
 
 def call_on_cpu(module: nn.Module, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
