@@ -469,3 +469,26 @@ def test_another_offloader_added_later_gets_real_weights(twins):
     if pair.device.type == "cpu":
         accelerate.cpu_offload(pair.model, pair.device)
     pair.agree()
+
+
+@pytest.mark.parametrize("change", ["hook", "global hook", "wrapper", "class", "parametrized", "no parameter"])
+def test_a_resident_linear_layer_follows_changes_to_its_call(twins, monkeypatch, request, change):
+    pair = twins(budget="auto")
+    pair.agree()
+    before, forward = pair.plain(pair.x), nn.Linear.forward
+    if change == "class":
+        monkeypatch.setattr(nn.Linear, "forward", lambda self, x: -forward(self, x))
+    elif change == "global hook":
+        request.addfinalizer(nn.modules.module.register_module_forward_hook(lambda _, __, out: out / 2).remove)
+    for linear in (model.layers[2].up for model in pair):
+        if change == "hook":
+            linear.register_forward_pre_hook(lambda _, args: -args[0])
+        elif change == "wrapper":
+            linear.forward = lambda x, inner=linear.forward: -inner(x)
+        elif change == "parametrized":
+            nn.utils.parametrize.register_parametrization(linear, "weight", nn.ReLU())
+        elif change == "no parameter":
+            del linear.bias
+            linear.bias = torch.ones(WIDTH, device=pair.device)
+    assert not torch.equal(pair.plain(pair.x), before)
+    pair.agree()

@@ -17,12 +17,12 @@ from headrace.backends import Backend, backend_for
 from headrace.errors import BudgetError, HeadraceError
 from headrace.planning.plan import Tier
 from headrace.planning.rings import block_limit
-from headrace.runtime import stats
+from headrace.runtime import linear_calls, stats
 from headrace.runtime.experts.tables import Table
 from headrace.runtime.gate import Gate, gate_of
 from headrace.runtime.memory.store import Store
 from headrace.runtime.model.inventory import SMALLEST_WEIGHT, Inventory, find_tensors, refuse_unusable
-from headrace.runtime.model.selection import Roots, Selection, named_modules
+from headrace.runtime.model.selection import Roots, Selection, named_modules, within
 from headrace.runtime.model.weights import Weight
 from headrace.runtime.operators import give_shortcuts
 from headrace.runtime.options import Options
@@ -161,12 +161,16 @@ class Engine:
     def _place_gates(self, proposal: Proposal) -> None:
         roots = self.roots
         self._roots = {name: weakref.ref(root) for name, root in roots.items()}
+        modules = within(list(roots.values()))
+        linear_calls.remove(modules)
         old = {gate for gate in self._gates if not gate.falls_back}
         gates = {Gate.install(self, gated, gated.module in roots.values()) for gated in proposal.gated_modules}
         self._gates.update(gates)
         for gate in old - gates:
             gate.remove()
             self._gates.discard(gate)
+        if not any(gated.has_compiled_code for gated in proposal.gated_modules):
+            linear_calls.install(modules)
         for gate in self._gates:
             gate.watch()
 
@@ -343,6 +347,7 @@ class Engine:
         for name, root in self.roots.items():
             if name in names:
                 vars(root).pop(ANCHOR, None)
+                linear_calls.remove(root.modules())
                 self._roots.pop(name, None)
         for gate in [gate for gate in self._gates if gate.component in names]:
             gate.remove()

@@ -22,6 +22,7 @@ FIRST_GUESS = 1 / 8
 """How often an expert is picked, until that has been seen."""
 GUESSED_SHARE = 0.5
 """The likelier half of a guess is almost always right. The rest would add more reads than it hides."""
+TOKENS_FOR_A_GUESS = 16
 GOOD_GUESSES = 0.7
 """Where fewer are right, guesses are only scored, and not read."""
 
@@ -201,7 +202,8 @@ class ExpertStack(Table):
             router = router._layout.view(storage.data) if is_at_hand and storage.data is not None else None
         if following is None or router is None or router.shape[1] != tokens.shape[1]:
             return []
-        tokens = tokens[:1] if len(tokens) == count else tokens  # When decoding, every expert gets the same token.
+        # When decoding, every expert gets the same token. Of a prompt, a few say as much as all.
+        tokens = tokens[:1] if len(tokens) == count else tokens[:: -(-len(tokens) // TOKENS_FOR_A_GUESS)]
         scores = (tokens.to(router.dtype) @ router.detach().t()).softmax(1).amax(0)
         stacks = [following, *following.later]
         most = self.store.experts.ring_bytes // (2 * sum(stack.rows[0].storage.held_bytes for stack in stacks))
