@@ -7,6 +7,8 @@ import pytest
 import simgpu
 import torch
 
+from headrace.runtime.engine import all_engines
+
 REAL = torch.cuda.is_available()
 
 
@@ -28,5 +30,6 @@ def sim(monkeypatch):
     simgpu.reset()
     gc.freeze()  # Nor at what earlier tests have imported and cached.
     monkeypatch.setattr("headrace.runtime.policy.budgets._all", WeakSet())  # Their models would take shares.
+    all_engines().clear()
     yield device
     assert simgpu.races() == []

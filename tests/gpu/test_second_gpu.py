@@ -17,6 +17,8 @@ import headrace
 from headrace.runtime.options import Options
 
 del test_editing_a_table_and_an_empty_lookup_keep_the_budget  # noqa: F821  It expects the table to go to a file.
+del test_a_lora_on_the_experts_reads_only_the_picked_also_in_training  # noqa: F821  Slow, and no different here.
+del test_llama_4_multiplies_every_expert_but_reads_only_the_picked  # noqa: F821
 
 REAL = torch.cuda.is_available()
 
@@ -146,7 +148,8 @@ def test_the_example_in_the_docs(device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     chat_model(tmp_path / "MODEL")
     names = {}
-    (example,) = examples_in((Path(__file__).parents[2] / "docs/platforms.md").read_text("utf-8"))
+    examples = examples_in((Path(__file__).parents[2] / "docs/platforms.md").read_text("utf-8"))
+    (example,) = (example for example in examples if example.is_python)
     exec(example.text.replace("cuda:", f"{device.type}:"), names)
     assert list(headrace.handle(names["model"]).plan.budgets) == ["vram", "vram2", "ram"]
     assert names["model"](torch.tensor([[1]], device=device)).logits.isfinite().all()
