@@ -74,8 +74,10 @@ def become(tensor: torch.Tensor, other: torch.Tensor, dropped: Container[str] = 
         accumulator = torch.autograd.graph.get_gradient_edge(tensor).node
         accumulator.register_prehook(lambda grads: tensor.backward(grads[0].to(tensor.device, tensor.dtype)))
     other.requires_grad_(tensor.requires_grad)
-    kept = {name: value for name, value in vars(tensor).items() if name not in dropped}
-    tensor.__dict__, other.__dict__ = kept | vars(other), vars(tensor)
+    old, new = dict(vars(tensor)), vars(other)
+    vars(tensor).clear()  # The dict itself stays, as others may hold it.
+    vars(tensor).update({name: value for name, value in old.items() if name not in dropped} | new)
+    other.__dict__ = old
     for name in getattr(type(other), "__slots__", ()):  # A DTensor has its shard and its layout there.
         setattr(tensor, name, getattr(other, name))
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
