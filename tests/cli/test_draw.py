@@ -272,7 +272,10 @@ def test_pictures_do_not_see_what_another_call_has_changed_in_the_models():
 
 
 def test_a_failure_or_a_stop_leaves_no_thread_and_loses_no_other_picture():
-    pipeline, threads, steps, finished = tiny.stable_diffusion(), threading.active_count(), [], []
+    pipeline, steps, finished = tiny.stable_diffusion(), [], []
+
+    def threads():
+        return sum(thread.name == "headrace-draw" for thread in threading.enumerate())
 
     def fail_once():
         steps.append(None)
@@ -284,8 +287,9 @@ def test_a_failure_or_a_stop_leaves_no_thread_and_loses_no_other_picture():
     assert [picture.seed for picture in finished] == [1, 2]
     pictures = images.draw(pipeline, ["a"], images.Settings(2), count=3)
     next(pictures)
+    assert threads() == 2
     pictures.close()
-    assert threading.active_count() <= threads
+    assert threads() == 0
 
 
 @pytest.mark.parametrize("largest", [8, 0])

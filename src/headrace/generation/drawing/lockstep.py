@@ -59,7 +59,8 @@ class _Job(Generic[Result]):
         self._go, self._stopped = threading.Semaphore(0), threading.Semaphore(0)
         self._finished = self._cancelled = False
         self._resumed_at = 0.0
-        self._thread = threading.Thread(target=self._run, args=(call, self._own_copy(label)), daemon=True)
+        arguments = call, self._own_copy(label)
+        self._thread = threading.Thread(target=self._run, args=arguments, name="headrace-draw", daemon=True)
         self._thread.start()
 
     def _own_copy(self, label: str) -> Any:
@@ -79,6 +80,8 @@ class _Job(Generic[Result]):
         self._resumed_at = time.monotonic()
         self._go.release()
         self._stopped.acquire()
+        if self._finished:
+            self._thread.join()
         return self._finished
 
     def cancel(self) -> None:
