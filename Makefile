@@ -20,9 +20,16 @@ WINDOWS_TESTS ?= tests/backends tests/tensors tests/transfer/test_reading.py tes
 demo: install-transformers
 	$(BIN)/headrace run HuggingFaceTB/SmolLM2-1.7B-Instruct "Explain how a water mill works." --ram 1GB
 
+# The small machine's tests count the whole process's memory, so they get a process that no other test has used.
+SMALL_MACHINE = tests/runtime/test_small_machine.py
+define run-tests
+OMP_NUM_THREADS=1 $(1)/pytest -n 2 tests --ignore tests/gpu --ignore $(SMALL_MACHINE)
+OMP_NUM_THREADS=1 $(1)/pytest $(SMALL_MACHINE)
+OMP_NUM_THREADS=1 $(1)/pytest -n 2 tests/gpu
+endef
+
 test: install-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 tests --ignore tests/gpu
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 tests/gpu
+	$(call run-tests,$(BIN))
 
 # Apart from the rest, since peft and transformers behave differently once these are installed.
 # Triton's tests run alone, since its interpreter has to be chosen before anything imports it.
@@ -50,8 +57,7 @@ test-windows:
 
 # The two ends of what pyproject.toml admits. Each has an environment of its own, and ignores TORCH.
 test-oldest test-newest: test-%: install-%
-	OMP_NUM_THREADS=1 .venv/$*/bin/pytest -n 2 tests --ignore tests/gpu
-	OMP_NUM_THREADS=1 .venv/$*/bin/pytest -n 2 tests/gpu
+	$(call run-tests,.venv/$*/bin)
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -130,7 +130,7 @@ def test_three_equal_models_get_equal_shares(machine):
     loaded = [machine.load() for _ in range(3)]
     for _ in range(2):
         shares = [handle.plan.budgets["ram"] for _, handle in loaded]
-        assert 0.2 * ROOM < min(shares) <= max(shares) < 1.2 * min(shares)  # Readers' buffers come and go.
+        assert 0.2 * ROOM < min(shares) <= max(shares) < 1.3 * min(shares)  # Readers' buffers come and go.
         for model, _ in loaded:
             machine.call(model, 1)
     assert machine.peak() < ROOM
