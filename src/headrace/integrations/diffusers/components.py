@@ -17,7 +17,7 @@ import torch
 import transformers
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
-from headrace.errors import OptionError
+from headrace.errors import CheckpointError, OptionError
 from headrace.formats.opened import Checkpoint
 from headrace.integrations import quantization
 from headrace.integrations.hub import Repository
@@ -61,6 +61,13 @@ class Component:
 def open_beside(repository: Repository, source: str | os.PathLike[str], revision: str | None = None) -> Repository:
     """Another repository, with the same token and cache."""
     return Repository.open(source, {**repository.hub_arguments, "revision": revision})
+
+
+def load_pipeline(cls: Any, repository: Repository, subfolder: str, arguments: Mapping[str, Any]) -> Any:
+    try:
+        return cls.from_pretrained(str(repository.folder / subfolder), **arguments)
+    except (OSError, ValueError, AttributeError) as error:
+        raise CheckpointError(f"{repository.name}: the pipeline cannot be built. {error}") from error
 
 
 def is_path(value: Any) -> bool:

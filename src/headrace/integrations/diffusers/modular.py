@@ -34,10 +34,7 @@ def build(
     cls = arguments.pop("model_class", None) or diffusers.ModularPipeline
     variant = arguments.pop("variant", None)
     passed = {name: arguments.pop(name) for name in _FOR_THE_LOADER if name in arguments}
-    try:
-        pipeline = cls.from_pretrained(str(repository.folder / subfolder), **passed)
-    except (OSError, ValueError, AttributeError) as error:
-        raise CheckpointError(f"{repository.name}: the pipeline cannot be built. {error}") from error
+    pipeline = components.load_pipeline(cls, repository, subfolder, passed)
     for name in arguments.keys() - {*pipeline.components, *pipeline.config}:
         refuse_unknown(name, [*NAMES, *pipeline.components, *_FOR_THE_LOADER, "revision", "variant"])
 

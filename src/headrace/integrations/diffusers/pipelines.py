@@ -59,10 +59,7 @@ def build(
         cls = getattr(diffusers, re.sub("ControlNet(?!Union)", "ControlNetUnion", cls.__name__), cls)
     if "controlnet" in built:
         _check_controlnet(cls, type(built["controlnet"]).__name__)
-    try:
-        pipeline = cls.from_pretrained(str(folder), **arguments)
-    except (OSError, ValueError, AttributeError) as error:
-        raise CheckpointError(f"{repository.name}: the pipeline cannot be built. {error}") from error
+    pipeline = components.load_pipeline(cls, repository, subfolder, arguments)
     for name in models.keys() & arguments.keys():  # So would an Auto class, or a custom pipeline.
         if getattr(pipeline, name, arguments[name]) is not arguments[name]:
             setattr(pipeline, name, arguments[name])
