@@ -6,7 +6,7 @@ import torch
 
 from headrace.quantization.description import ALL, Format, Plane
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+E4M3 = torch.float8_e4m3fn
 
 
 def is_fp8(dtype: torch.dtype) -> bool:
