@@ -1,10 +1,23 @@
 """Random diffusion pipelines that are as small as can be. `width` makes their weights large enough to stream."""
 
 import diffusers
+import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 FLOW = diffusers.FlowMatchEulerDiscreteScheduler
+
+
+def saved_once(root, builders):
+    """A function from a pipeline's name to its folder, which is written at the first call."""
+
+    def folder_of(name):
+        if not (root / name).exists():
+            torch.manual_seed(0)
+            builders[name]().save_pretrained(root / name)
+        return root / name
+
+    return folder_of
 
 
 def tokenizer():

@@ -30,15 +30,7 @@ SHORT = ("--set", "max_sequence_length=8")
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("pipelines")
-
-    def folder_of(name):
-        if not (root / name).exists():
-            torch.manual_seed(0)
-            getattr(tiny, name)().save_pretrained(root / name)
-        return root / name
-
-    return folder_of
+    return tiny.saved_once(tmp_path_factory.mktemp("pipelines"), vars(tiny))
 
 
 @pytest.fixture(autouse=True)

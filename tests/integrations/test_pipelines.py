@@ -53,15 +53,7 @@ EXTRAS = {"flux": {"max_sequence_length": 8}, "wan": {"max_sequence_length": 8, 
 
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("pipelines")
-
-    def folder_of(name):
-        if not (root / name).exists():
-            torch.manual_seed(0)
-            PIPELINES[name]().save_pretrained(root / name)
-        return root / name
-
-    return folder_of
+    return tiny.saved_once(tmp_path_factory.mktemp("pipelines"), PIPELINES)
 
 
 @pytest.fixture
