@@ -17,7 +17,7 @@ from triton_formats import FORMATS, TARGETS, random_matrix
 
 from headrace.quantization import products
 from headrace.quantization.kernels import operators, triton
-from headrace.quantization.kernels.triton_launch import function_of
+from headrace.quantization.kernels.triton.launch import function_of
 from headrace.tensors.layout import Layout
 
 REAL = torch.cuda.is_available()

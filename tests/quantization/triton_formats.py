@@ -8,8 +8,8 @@ from headrace.quantization import ggml
 from headrace.quantization.description import ALL, Format, Plane, column, lookup, row
 from headrace.quantization.kernels import operators
 from headrace.quantization.kernels.triton import TILINGS
-from headrace.quantization.kernels.triton_launch import compile_for
-from headrace.quantization.kernels.triton_source import Dequantize, Product
+from headrace.quantization.kernels.triton.launch import compile_for
+from headrace.quantization.kernels.triton.source import Dequantize, Product
 from headrace.quantization.matrix import Matrix, Segment
 
 E4M3, E5M2 = Plane(0, 1).real(torch.float8_e4m3fn), Plane(0, 1).real(torch.float8_e5m2)

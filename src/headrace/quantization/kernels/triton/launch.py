@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from headrace.quantization.kernels.triton_source import Source
+from headrace.quantization.kernels.triton.source import Source
 
 Launch = Callable[..., None]
 """Takes the two sides of the grid, and then the kernel's arguments."""

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from headrace.quantization.description import ALL, Expr, Format, Plane, Table, column
-from headrace.quantization.kernels.triton_code import TYPES, WIDEST, Bits, Code, Place, Value
-from headrace.quantization.kernels.triton_units import Unit
+from headrace.quantization.kernels.triton.code import TYPES, WIDEST, Bits, Code, Place, Value
+from headrace.quantization.kernels.triton.units import Unit
 
 
 @functools.cache

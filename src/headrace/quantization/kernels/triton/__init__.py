@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from headrace.quantization.description import Format
-from headrace.quantization.kernels import Group, triton_checks
-from headrace.quantization.kernels.triton_code import TYPES, WIDEST
-from headrace.quantization.kernels.triton_decoder import tables_of
-from headrace.quantization.kernels.triton_launch import Launch, load
-from headrace.quantization.kernels.triton_source import Dequantize, Product, Tiling
+from headrace.quantization.kernels import Group
+from headrace.quantization.kernels.triton import checks
+from headrace.quantization.kernels.triton.code import TYPES, WIDEST
+from headrace.quantization.kernels.triton.decoder import tables_of
+from headrace.quantization.kernels.triton.launch import Launch, load
+from headrace.quantization.kernels.triton.source import Dequantize, Product, Tiling
 from headrace.quantization.matrix import Matrix, Segment
 
 log = logging.getLogger("headrace")
@@ -117,7 +118,7 @@ def dequantize(segment: Segment, planes: Sequence[Tensor], out: Tensor, indexes:
         launch(kernel.programs(len(out)), 1, out.data_ptr(), chosen, len(out), tables, segment.first, *addresses)
 
     def check(launch: Launch) -> bool:
-        return triton_checks.dequantizes(functools.partial(run, launch), segment, planes, out.dtype)
+        return checks.dequantizes(functools.partial(run, launch), segment, planes, out.dtype)
 
     if launch := _checked(kernel, out.device, check):
         run(launch, out, indexes)
@@ -179,7 +180,7 @@ def _check_product(kernel: Product, segment: Segment, packed: Tensor, launch: La
         groups = [0, 0, 0] * (kernel.slots - 1) + [packed.data_ptr(), 0, len(x)]
         step.run(x, out, bias, 1, groups)
 
-    return triton_checks.multiplies(run, kernel, part, part.planes(packed), order)
+    return checks.multiplies(run, kernel, part, part.planes(packed), order)
 
 
 def _checked(kernel: Dequantize | Product, device: torch.device, check: Callable[[Launch], bool]) -> Launch | None:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from headrace.quantization.description import Format
-from headrace.quantization.kernels.triton_code import TYPES, WIDEST, Place
-from headrace.quantization.kernels.triton_decoder import Decoder
-from headrace.quantization.kernels.triton_units import Unit, unit_for
+from headrace.quantization.kernels.triton.code import TYPES, WIDEST, Place
+from headrace.quantization.kernels.triton.decoder import Decoder
+from headrace.quantization.kernels.triton.units import Unit, unit_for
 
 WARP = 32
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.quantization.kernels import operators
-from headrace.quantization.kernels.triton_source import Product
+from headrace.quantization.kernels.triton.source import Product
 from headrace.quantization.matrix import Segment
 
 ROWS = 5
