@@ -11,7 +11,8 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Atten
 from transformers.models.gpt_oss import modeling_gpt_oss
 
 import headrace
-from headrace.integrations.transformers import speedups, upcast
+from headrace.integrations.transformers import speedups
+from headrace.integrations.transformers.speedups import upcast
 
 
 @pytest.mark.parametrize("padded", [False, True])

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from headrace.integrations.transformers import attention, packed_experts, upcast
+from headrace.integrations.transformers.speedups import attention, packed_experts, upcast
 
 Function = Callable[..., Any]
 
