@@ -7,7 +7,7 @@ from headrace.errors import BudgetError, CheckpointError, HeadraceError, OptionE
 
 if TYPE_CHECKING:
     from headrace.api import from_pretrained, handle, offload, open_checkpoint, plan
-    from headrace.integrations.tokenizer import load_tokenizer
+    from headrace.integrations.transformers.tokenizer import load_tokenizer
     from headrace.planning.plan import Plan
     from headrace.redirect import redirect_cuda
     from headrace.runtime.handle import Handle
@@ -36,7 +36,7 @@ _OUTSIDE_THE_API = {
     "Plan": "planning.plan",
     "Stats": "runtime.stats",
     "empty_weights": "runtime.model.empty",
-    "load_tokenizer": "integrations.tokenizer",
+    "load_tokenizer": "integrations.transformers.tokenizer",
     "redirect_cuda": "redirect",
 }
 

@@ -15,7 +15,8 @@ from headrace.errors import OptionError
 from headrace.formats.opened import Checkpoint
 from headrace.insight import page, perfetto
 from headrace.insight.forecast import Forecast, forecast, parse_speeds
-from headrace.integrations import foreign, outline, pretrained, ranks, self_managed, targets
+from headrace.integrations import foreign, outline, pretrained, self_managed, targets
+from headrace.integrations.transformers import ranks
 from headrace.runtime.attach import attach, engine_of
 from headrace.runtime.handle import Handle
 from headrace.runtime.model import loading

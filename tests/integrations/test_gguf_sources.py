@@ -15,7 +15,7 @@ from gguf_files.edit import FILES, check, edited
 import headrace
 from headrace import CheckpointError, OptionError
 from headrace.formats.locate import choose_gguf, gguf_models
-from headrace.integrations.tokenizer import load_tokenizer
+from headrace.integrations.transformers.tokenizer import load_tokenizer
 
 LETTERS = list("abcdefghijklmnopqrstuvwxyz012345")
 VOCABULARY = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": LETTERS}

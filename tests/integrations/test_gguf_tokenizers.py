@@ -13,8 +13,8 @@ from gguf_files.edit import FILES, edited
 
 import headrace
 from headrace import CheckpointError
-from headrace.integrations.tokenizer import load_tokenizer
 from headrace.integrations.transformers.llama_cpp import vocabulary
+from headrace.integrations.transformers.tokenizer import load_tokenizer
 
 LLAMA_CPP = os.environ.get("LLAMA_CPP")
 REAL = """command-r deepseek-coder deepseek-llm gemma-4 gpt-2 llama-bpe llama-spm mpt phi-3 qwen2 qwen35 refact

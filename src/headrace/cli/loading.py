@@ -91,7 +91,7 @@ class Loading:
             raise HeadraceError(str(error)) from error
 
     def load_tokenizer(self) -> Any:
-        from headrace.integrations.tokenizer import load_tokenizer
+        from headrace.integrations.transformers.tokenizer import load_tokenizer
 
         options = {name: value for name, value in self.arguments().items() if name in _FOR_THE_TOKENIZER}
         with bars.only_downloads():

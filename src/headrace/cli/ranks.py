@@ -63,7 +63,7 @@ def joined(device: str | None) -> Iterator[Alone]:
         return
     from torch import distributed
 
-    from headrace.integrations import ranks
+    from headrace.integrations.transformers import ranks
 
     if not ranks.launched():
         yield Alone()

@@ -10,8 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from headrace.integrations import text_encoders
-from headrace.integrations.transformers import llama_cpp
+from headrace.integrations.transformers import llama_cpp, text_encoders
 from headrace.integrations.transformers.llama_cpp import tensors
 
 log = logging.getLogger("headrace")

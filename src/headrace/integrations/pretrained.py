@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from headrace.errors import HeadraceError, OptionError
-from headrace.integrations import ranks
 from headrace.integrations.hub import Repository, pipeline_index, read_config
-from headrace.integrations.transformers import llama_cpp
+from headrace.integrations.transformers import llama_cpp, ranks
 from headrace.integrations.transformers.llama_cpp import tensors
 from headrace.runtime.model.loading import Match
 from headrace.runtime.options import OF_ACCELERATE, Options, refuse_unknown

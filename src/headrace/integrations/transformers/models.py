@@ -14,9 +14,9 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from headrace.errors import CheckpointError, HeadraceError, OptionError
 from headrace.formats.messages import some
 from headrace.formats.opened import Checkpoint
-from headrace.integrations import foreign, quantization, ranks
+from headrace.integrations import foreign, quantization
 from headrace.integrations.hub import Repository
-from headrace.integrations.transformers import llama_cpp, unfilled
+from headrace.integrations.transformers import llama_cpp, ranks, unfilled
 from headrace.integrations.transformers.llama_cpp import config as gguf_config
 from headrace.integrations.transformers.llama_cpp import vocabulary
 from headrace.integrations.transformers.llama_cpp.header import PASS_CONFIG, Header
