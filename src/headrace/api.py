@@ -15,7 +15,7 @@ from headrace.errors import OptionError
 from headrace.formats.opened import Checkpoint
 from headrace.insight import page, perfetto
 from headrace.insight.forecast import Forecast, forecast, parse_speeds
-from headrace.integrations import foreign, outline, pretrained, self_managed, targets
+from headrace.integrations import dry_run, key_mapping, pretrained, self_managed, targets
 from headrace.integrations.transformers import ranks
 from headrace.runtime.attach import attach, engine_of
 from headrace.runtime.handle import Handle
@@ -88,9 +88,9 @@ def plan(source: str | os.PathLike[str], *, disk_speed: Any = None, bus_speed: A
     options = _take_options(kwargs)
     if absent_gpu and not (options.vram.nbytes or options.vram.word == "min"):
         raise OptionError("There is no GPU here to ask for its memory. Give vram= as a size, such as '8GB'.")
-    with torch.inference_mode(False), outline.load(source, options, kwargs) as (loaded, future_home):
+    with torch.inference_mode(False), dry_run.load(source, options, kwargs) as (loaded, future_home):
         roots = targets.roots_of(loaded.model)
-        shares = outline.expert_shares(roots)
+        shares = dry_run.expert_shares(roots)
         preview = partial(Preview, roots, values=loaded.match.values, expert_shares=shares, absent_gpu=absent_gpu)
         return forecast(preview, loaded.options, speeds, future_home)
 
@@ -125,7 +125,7 @@ def offload(target: Any, *, checkpoint: Any = None, prefix: str = "", strict: bo
     with torch.inference_mode(False), torch.no_grad():
         for name, weights in _by_component(checkpoint, roots).items():
             is_stage = targets.is_stage(parts[name])
-            match = loading.match(roots[name], weights, prefix or "", strict, foreign.translate, is_part=is_stage)
+            match = loading.match(roots[name], weights, prefix or "", strict, key_mapping.translate, is_part=is_stage)
             if is_stage:
                 targets.refuse_renumbered(parts[name], match.unexpected)
             found.include(name, match)

@@ -11,7 +11,7 @@ import torch
 from headrace.errors import CheckpointError, OptionError
 from headrace.formats.messages import some
 from headrace.formats.opened import Checkpoint
-from headrace.integrations import foreign, quantization
+from headrace.integrations import key_mapping, quantization
 from headrace.integrations.hub import Repository, read_config
 from headrace.runtime.model import loading
 from headrace.runtime.model.empty import empty_weights
@@ -46,7 +46,7 @@ def build(
     finally:
         torch.set_default_dtype(before)
     model._fix_state_dict_keys_on_load(state)
-    state = foreign.translate(model, state, checkpoint.path)
+    state = key_mapping.translate(model, state, checkpoint.path)
     in_fp32 = set(cls._keep_in_fp32_modules or ())
     for name, value in state.items():
         if value.is_floating_point() and value.dtype.itemsize > 1:

@@ -8,7 +8,7 @@ from diffusers.loaders import single_file_utils
 
 from headrace.errors import CheckpointError, OptionError
 from headrace.formats.opened import Checkpoint
-from headrace.integrations import foreign
+from headrace.integrations import key_mapping
 from headrace.integrations.hub import Repository, read_config
 
 _DENOISERS = ("transformer", "unet")
@@ -59,7 +59,7 @@ def _usual_config(state: Checkpoint, subfolder: str) -> tuple[str, str]:
 
 def _inside(state: Checkpoint, components: list[str]) -> list[str]:
     """The components whose weights are in the file."""
-    prefixes = foreign.components_in(state)
+    prefixes = key_mapping.components_in(state)
     is_vae = any(key.startswith("decoder.") for key in state)
     found = [name for name in components if name == "vae" and (is_vae or set(prefixes) & set(_VAES))]
     if any("diffusion_model" in prefix for prefix in prefixes) or not (found or prefixes):

@@ -14,7 +14,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from headrace.errors import CheckpointError, HeadraceError, OptionError
 from headrace.formats.messages import some
 from headrace.formats.opened import Checkpoint
-from headrace.integrations import foreign, quantization
+from headrace.integrations import key_mapping, quantization
 from headrace.integrations.hub import Repository
 from headrace.integrations.transformers import llama_cpp, ranks, unfilled
 from headrace.integrations.transformers.llama_cpp import config as gguf_config
@@ -89,7 +89,7 @@ def build(
     if single:
         with _explained(mismatch), torch.device("meta"):
             outline = cls(copy.deepcopy(config), **extra)
-        state = foreign.translate(outline, state, checkpoint.path)
+        state = key_mapping.translate(outline, state, checkpoint.path)
         if is_gguf:
             state |= unfilled.stand_ins(outline, absent := unfilled.beside_the_text_model(outline))
     stand_ins = quantization.stand_in_for_codes(state) if by_library else {}

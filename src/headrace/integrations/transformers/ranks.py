@@ -12,7 +12,7 @@ from torch import distributed
 
 from headrace.backends import resolve_device
 from headrace.errors import OptionError
-from headrace.integrations.transformers import experts
+from headrace.integrations.transformers import expert_counts
 
 ARGUMENTS = frozenset({"tp_plan", "tp_size", "distributed_config"})
 """Those of transformers' loader that split a model."""
@@ -85,7 +85,7 @@ def no_warm_up() -> Iterator[None]:
 
 
 def _experts_divide(config: Any, count: int) -> bool:
-    number = experts.in_a_layer(config)
+    number = expert_counts.in_a_layer(config)
     return bool(config.base_model_ep_plan and number) and number % count == 0
 
 

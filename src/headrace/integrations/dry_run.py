@@ -22,7 +22,7 @@ from headrace.errors import CheckpointError, HeadraceError
 from headrace.integrations import pretrained, quantization
 from headrace.integrations.hub import HUB_ARGUMENTS, Repository, pipeline_index, read_config
 from headrace.integrations.remote import UnreachableError
-from headrace.integrations.transformers import experts
+from headrace.integrations.transformers import expert_counts
 from headrace.runtime.options import Options
 
 _WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".h5", ".msgpack")
@@ -201,7 +201,7 @@ def expert_shares(roots: Mapping[str, nn.Module]) -> dict[str, float]:
     for name, root in roots.items():
         config: Any = getattr(root, "config", None)
         config = config.get_text_config() if hasattr(config, "get_text_config") else config
-        picked, count = experts.for_a_token(config), experts.in_a_layer(config)
+        picked, count = expert_counts.for_a_token(config), expert_counts.in_a_layer(config)
         if picked and count:
             shares[name] = min(picked / count, 1.0)
     return shares
