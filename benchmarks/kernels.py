@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from benchmarks.random_gguf import random_blocks
-from headrace.quantization import fp8, narrowing, products
+from headrace.quantization import fp8, products, quantizer
 from headrace.quantization.ggml import FORMATS
 from headrace.quantization.packed import from_halves, packed_form
 from headrace.tensors.layout import Layout
@@ -42,8 +42,8 @@ def weight_bytes(name: str, rows: int, columns: int) -> torch.Tensor:
 def ours(name: str, data: torch.Tensor, rows: int, copies: int, x: torch.Tensor) -> Pass:
     source, columns = Spill().write([data]), x.shape[1]
     if name == "fp8":
-        kept = narrowing.narrowed(source, torch.half, columns, fp8.E4M3)
-        source = narrowing.dequantized(kept, torch.float32, columns, fp8.E4M3)
+        kept = quantizer.quantized(source, torch.half, columns, fp8.E4M3)
+        source = quantizer.dequantized(kept, torch.float32, columns, fp8.E4M3)
     else:
         source = from_halves(source, torch.half) if name == "F16" else FORMATS[name].source(source)
     packed, packing = packed_form(source)

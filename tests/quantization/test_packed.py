@@ -225,7 +225,7 @@ def test_storage_dtype_is_checked():
     ],
 )
 def test_scaled_fp8_checkpoints(device, tmp_path, monkeypatch, suffix, dtype, block):
-    monkeypatch.setattr("headrace.quantization.narrowing.values_at_a_time", lambda *_: 50 * WIDTH)
+    monkeypatch.setattr("headrace.quantization.quantizer.values_at_a_time", lambda *_: 50 * WIDTH)
     stored, values = scaled_state(Net(2).state_dict(), suffix, dtype, block)
     stored |= {"scaled_fp8": torch.zeros(2).to(E4M3), "head.input_scale": torch.ones(())}
     stored["head.k_scale"] = torch.ones(())

@@ -10,7 +10,7 @@ from torch import nn
 
 from headrace import torch_private
 from headrace.errors import CheckpointError, OptionError
-from headrace.quantization import storage as storage_dtype
+from headrace.quantization import storage_dtype
 from headrace.quantization.packed import packed_form
 from headrace.runtime.model import bitsandbytes
 from headrace.runtime.model.binding import placeholder_of
@@ -208,8 +208,13 @@ class Inventory:
         for entry in _unshared([entry for entry in found if entry.streamable]):
             dtype, *others = {selection.storage.get(module) for module in entry.modules}
             large = entry.nbytes >= SMALLEST_WEIGHT and (entry.is_shard or isinstance(entry.tensor, nn.Parameter))
-            if dtype and not others and large and storage_dtype.can_narrow(entry.name, entry.value, entry.dtype, dtype):
-                source, layout = storage_dtype.narrow(entry.value, entry.dtype, dtype, self._spill)
+            if (
+                dtype
+                and not others
+                and large
+                and storage_dtype.can_quantize(entry.name, entry.value, entry.dtype, dtype)
+            ):
+                source, layout = storage_dtype.quantize(entry.value, entry.dtype, dtype, self._spill)
                 lazy = from_source(source, layout, self._device, self._spill)
                 self._storages[entry] = lazy._storage
                 self._changes.append((entry, lambda lazy=lazy: lazy))  # type: ignore[misc]

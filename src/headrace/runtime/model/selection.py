@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from headrace.errors import OptionError
-from headrace.quantization.storage import spared_modules
+from headrace.quantization.storage_dtype import spared_modules
 from headrace.runtime.options import Options, Pattern
 
 Roots = Mapping[str, nn.Module]

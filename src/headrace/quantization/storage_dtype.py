@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from headrace.quantization import narrowing
+from headrace.quantization import quantizer
 from headrace.tensors.layout import Layout
 from headrace.tensors.lazy import is_packed, recipe_of
 from headrace.tensors.source import PART, Source
@@ -44,36 +44,38 @@ def _area(linear: nn.Linear) -> int:
     return linear.in_features * linear.out_features
 
 
-def can_narrow(name: str, value: torch.Tensor, dtype: torch.dtype, storage: torch.dtype) -> bool:
+def can_quantize(name: str, value: torch.Tensor, dtype: torch.dtype, storage: torch.dtype) -> bool:
     """Whether this is a matrix that has its bytes to itself, would shrink, and is not known to be out of range."""
     start, end = Layout.of(value).extent
-    wide = dtype.is_floating_point and dtype.itemsize > storage.itemsize and not is_packed(value)
+    shrinks = dtype.is_floating_point and dtype.itemsize > storage.itemsize and not is_packed(value)
     is_matrix = sum(size > 1 for size in value.shape) > 1 and "bias" not in name.rpartition(".")[2]
-    if storage in narrowing.INTEGERS and value.numel() % narrowing.BLOCK:
+    if storage in quantizer.INTEGERS and value.numel() % quantizer.BLOCK:
         return False
-    if not (wide and is_matrix and end - start == value.nbytes):
+    if not (shrinks and is_matrix and end - start == value.nbytes):
         return False
-    return recipe_of(value) is not None or value.is_meta or narrowing.in_range(value.detach(), storage)
+    return recipe_of(value) is not None or value.is_meta or quantizer.in_range(value.detach(), storage)
 
 
-def narrow(value: torch.Tensor, dtype: torch.dtype, storage: torch.dtype, spill: Spill) -> tuple[Source, Layout]:
-    """A packed source for `value` in `dtype`. What is in no file is narrowed now, into a spill file."""
+def quantize(value: torch.Tensor, dtype: torch.dtype, storage: torch.dtype, spill: Spill) -> tuple[Source, Layout]:
+    """A packed source for `value` in `dtype`. What is in no file is quantized now, into a spill file."""
     layout = Layout.of(value)._replace(dtype=dtype, offset=0)
     columns = 1
     for _, size in sorted(zip(layout.stride, layout.shape, strict=True))[:-1]:
         columns *= size if columns < SHORTEST_ROW else 1
-    if storage in narrowing.INTEGERS and columns % narrowing.BLOCK:
-        columns = narrowing.BLOCK
+    if storage in quantizer.INTEGERS and columns % quantizer.BLOCK:
+        columns = quantizer.BLOCK
     recipe = recipe_of(value.detach().to(dtype=dtype)) if recipe_of(value) else None
     if recipe is not None and recipe.source.nbytes == layout.nbytes:
-        packed = narrowing.narrowed(recipe.source, dtype, columns, storage)
+        packed = quantizer.quantized(recipe.source, dtype, columns, storage)
     else:
         rows = value.detach().as_strided((value.numel() // columns, columns), (columns, 1))
-        packed = spill.write(_narrow_now(part.to(dtype), storage) for part in rows.split(max(PART // 4 // columns, 1)))
-    return narrowing.dequantized(packed, dtype, columns, storage), layout
+        packed = spill.write(
+            _quantize_now(part.to(dtype), storage) for part in rows.split(max(PART // 4 // columns, 1))
+        )
+    return quantizer.dequantized(packed, dtype, columns, storage), layout
 
 
-def _narrow_now(rows: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
-    out = torch.empty(len(rows), narrowing.row_bytes(rows.shape[1], storage), dtype=torch.uint8, device=rows.device)
-    narrowing.narrow_rows(out, rows, storage)
+def _quantize_now(rows: torch.Tensor, storage: torch.dtype) -> torch.Tensor:
+    out = torch.empty(len(rows), quantizer.row_bytes(rows.shape[1], storage), dtype=torch.uint8, device=rows.device)
+    quantizer.quantize_rows(out, rows, storage)
     return out.view(-1)

@@ -35,7 +35,7 @@ def row_bytes(columns: int, storage: torch.dtype) -> int:
     return columns + 4 if fp8.is_fp8(storage) else columns * storage.itemsize
 
 
-class Narrowed(ByRows):
+class Quantized(ByRows):
     """The packed bytes of rows of `stored` elements, which are rounded to `dtype` and then to `storage`."""
 
     def __init__(self, source: Source, stored: torch.dtype, dtype: torch.dtype, columns: int, storage: torch.dtype):
@@ -53,20 +53,20 @@ class Narrowed(ByRows):
                     f"A weight has infinite or huge values, which storage_dtype={storage} cannot hold. "
                     'Spare its module, as in storage_dtype={"default": ..., "its.name": None}.'
                 )
-            narrow_rows(target, rows, storage)
+            quantize_rows(target, rows, storage)
 
 
-def narrowed(source: Source, dtype: torch.dtype, columns: int, storage: torch.dtype) -> Source:
+def quantized(source: Source, dtype: torch.dtype, columns: int, storage: torch.dtype) -> Source:
     """Elements of `dtype` as they are kept in `storage`."""
     if storage == torch.bfloat16:  # It has the range of fp32.
         return source.cast(dtype, storage)
     if isinstance(source, Cast):  # Cast row by row, so that the whole weight is never there in `dtype`.
-        return Narrowed(source.inputs[0], source.before, dtype, columns, storage)
-    return Narrowed(source, dtype, dtype, columns, storage)
+        return Quantized(source.inputs[0], source.before, dtype, columns, storage)
+    return Quantized(source, dtype, dtype, columns, storage)
 
 
 def dequantized(packed: Source, dtype: torch.dtype, columns: int, storage: torch.dtype) -> Source:
-    """What the bytes of `narrowed` stand for."""
+    """What the bytes of `quantized` stand for."""
     if storage in INTEGERS:
         values = Packed([packed], INTEGERS[storage], columns)
     elif fp8.is_fp8(storage):
@@ -77,14 +77,14 @@ def dequantized(packed: Source, dtype: torch.dtype, columns: int, storage: torch
 
 
 def in_range(values: Tensor, storage: torch.dtype) -> bool:
-    """Whether narrowing only rounds. Scales let bytes hold any finite value, and the 16-bit types have infinities."""
+    """Whether quantizing only rounds. Scales let bytes hold any finite value, and the 16-bit types have infinities."""
     ends = torch.stack([values.amin(), values.amax()])
     if storage.itemsize == 1:
         return bool(ends.float().isfinite().all())
     return bool(ends.to(storage).isfinite().all()) or torch.equal(values.to(storage).isinf(), values.isinf())
 
 
-def narrow_rows(out: Tensor, rows: Tensor, storage: torch.dtype) -> None:
+def quantize_rows(out: Tensor, rows: Tensor, storage: torch.dtype) -> None:
     """Fills `out`, which has `row_bytes` for each row."""
     if storage in INTEGERS:
         _to_integers(out.view(rows.numel() // BLOCK, -1), rows.float().reshape(-1, BLOCK), storage)
