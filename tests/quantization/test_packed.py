@@ -16,7 +16,7 @@ import headrace
 from headrace import CheckpointError, OptionError
 from headrace.quantization.ggml import FORMATS
 from headrace.quantization.packed import packed_form
-from headrace.quantization.scales import fold_scales
+from headrace.quantization.schemes.folding import fold_scales
 from headrace.tensors import source
 from headrace.tensors.lazy import is_packed
 

@@ -15,8 +15,8 @@ import headrace
 from headrace import CheckpointError
 from headrace.quantization import products
 from headrace.quantization.packed import packed_form
-from headrace.quantization.scales import fold_scales
 from headrace.quantization.schemes.config import stated_beside, stated_in
+from headrace.quantization.schemes.folding import fold_scales
 from headrace.tensors.lazy import is_packed, recipe_of
 
 CPU = torch.device("cpu")

@@ -12,8 +12,8 @@ from headrace.formats.locate import read_entries
 from headrace.formats.pickled import Pickled
 from headrace.quantization.ggml import FORMATS
 from headrace.quantization.packed import from_halves
-from headrace.quantization.scales import by_module, companions
 from headrace.quantization.schemes.comfy import markers_in_header
+from headrace.quantization.schemes.folding import by_module, companions
 from headrace.quantization.schemes.table import CODE_DTYPES
 from headrace.tensors.file import Entry
 from headrace.tensors.layout import CPU, Layout

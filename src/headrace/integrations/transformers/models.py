@@ -20,7 +20,7 @@ from headrace.integrations.transformers import llama_cpp, ranks, unfilled
 from headrace.integrations.transformers.llama_cpp import config as gguf_config
 from headrace.integrations.transformers.llama_cpp import vocabulary
 from headrace.integrations.transformers.llama_cpp.header import PASS_CONFIG, Header
-from headrace.quantization.scales import refuse_other_formats
+from headrace.quantization.schemes.folding import refuse_other_formats
 from headrace.runtime.model.inventory import SMALLEST_WEIGHT
 from headrace.runtime.model.loading import Match
 from headrace.runtime.options import NAMES, refuse_unknown

@@ -14,8 +14,8 @@ from headrace import torch_private
 from headrace.errors import CheckpointError, OptionError
 from headrace.formats.messages import some
 from headrace.formats.opened import Checkpoint
-from headrace.quantization.scales import fold_scales, refuse_other_formats
 from headrace.quantization.schemes.config import READ, Stated, stated_beside
+from headrace.quantization.schemes.folding import fold_scales, refuse_other_formats
 from headrace.runtime.model.binding import placeholder_of
 from headrace.runtime.model.distributed import left_to_fsdp
 from headrace.runtime.model.inventory import SMALLEST_WEIGHT

@@ -1,6 +1,6 @@
 """Turns the codes in a state dict, with the scales that lie beside them, into packed weights.
 
-`schemes/table.py` lists the schemes. This file finds them, and refuses what none of them explains.
+`table.py` lists the schemes. This file finds them, and refuses what none of them explains.
 """
 
 import re
