@@ -10,7 +10,7 @@ from PIL import Image
 
 import headrace
 from benchmarks import browser, models, steps
-from headrace.insight.words import format_time
+from headrace.insight.formatting import format_time
 
 IMAGES = Path(__file__).parent.parent / "docs" / "images"
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from headrace.backends import resolve_device
 from headrace.errors import OptionError
-from headrace.formats.opened import Checkpoint
+from headrace.formats.checkpoint import Checkpoint
 from headrace.insight import page, perfetto
 from headrace.insight.forecast import Forecast, forecast, parse_speeds
 from headrace.integrations import dry_run, key_mapping, pretrained, self_managed, targets

@@ -16,8 +16,8 @@ from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from headrace.errors import CheckpointError, HeadraceError, OptionError
+from headrace.formats.checkpoint import Checkpoint
 from headrace.formats.messages import quote
-from headrace.formats.opened import Checkpoint
 
 log = logging.getLogger("headrace")
 

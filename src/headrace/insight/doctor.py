@@ -17,7 +17,7 @@ from torch import nn
 
 from headrace.backends import GPUS, CudaBackend, XpuBackend, backend_for, commit, host, lacks_bf16_attention, probe
 from headrace.insight import speeds
-from headrace.insight.words import format_speed
+from headrace.insight.formatting import format_speed
 from headrace.planning.sizes import format_size
 from headrace.runtime.attach import attach
 from headrace.runtime.options import Options

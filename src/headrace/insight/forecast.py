@@ -10,7 +10,7 @@ import torch
 
 from headrace.errors import BudgetError, OptionError
 from headrace.insight import speeds
-from headrace.insight.words import format_speed, format_time, table
+from headrace.insight.formatting import format_speed, format_time, table
 from headrace.planning.plan import Need, Plan, Tier
 from headrace.planning.sizes import format_size, parse_size
 from headrace.runtime.options import Options

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from headrace.insight.formatting import format_time
 from headrace.insight.timeline import COLUMNS, Timeline, verdict
-from headrace.insight.words import format_time
 from headrace.planning.plan import Plan, Tier
 from headrace.planning.sizes import format_size
 from headrace.runtime.stats import tables_of

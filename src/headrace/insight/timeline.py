@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from headrace.insight.words import format_speed, format_time
+from headrace.insight.formatting import format_speed, format_time
 from headrace.planning.sizes import format_size
 from headrace.transfer.journal import Span
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from headrace.errors import CheckpointError
 from headrace.formats import gguf
+from headrace.formats.checkpoint import Checkpoint
 from headrace.formats.locate import choose_gguf, gguf_models, shard_names, weight_file_names
-from headrace.formats.opened import Checkpoint
 from headrace.integrations.remote import RemoteFile, UnreachableError, first_line
 from headrace.integrations.transformers import llama_cpp
 from headrace.integrations.transformers.llama_cpp.config import architecture_of

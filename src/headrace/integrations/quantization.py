@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from headrace.errors import CheckpointError
-from headrace.formats.opened import Checkpoint
+from headrace.formats.checkpoint import Checkpoint
 from headrace.quantization.schemes.config import READ, stated_beside, stated_in
 from headrace.quantization.schemes.folding import fold_scales, refuse_leftover_codes
 from headrace.tensors.lazy import is_packed

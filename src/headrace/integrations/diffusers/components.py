@@ -18,7 +18,7 @@ import transformers
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
 from headrace.errors import CheckpointError, OptionError
-from headrace.formats.opened import Checkpoint
+from headrace.formats.checkpoint import Checkpoint
 from headrace.integrations import quantization
 from headrace.integrations.hub import Repository
 from headrace.runtime.model.loading import Match

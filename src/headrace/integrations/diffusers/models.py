@@ -9,8 +9,8 @@ import diffusers
 import torch
 
 from headrace.errors import CheckpointError, OptionError
+from headrace.formats.checkpoint import Checkpoint
 from headrace.formats.messages import some
-from headrace.formats.opened import Checkpoint
 from headrace.integrations import key_mapping, quantization
 from headrace.integrations.hub import Repository, read_config
 from headrace.runtime.model import loading

@@ -7,7 +7,7 @@ from typing import Any
 from diffusers.loaders import single_file_utils
 
 from headrace.errors import CheckpointError, OptionError
-from headrace.formats.opened import Checkpoint
+from headrace.formats.checkpoint import Checkpoint
 from headrace.integrations import key_mapping
 from headrace.integrations.hub import Repository, read_config
 

@@ -12,8 +12,8 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from headrace.errors import CheckpointError, HeadraceError, OptionError
+from headrace.formats.checkpoint import Checkpoint
 from headrace.formats.messages import some
-from headrace.formats.opened import Checkpoint
 from headrace.integrations import key_mapping, quantization
 from headrace.integrations.hub import Repository
 from headrace.integrations.transformers import llama_cpp, ranks, unfilled

@@ -12,8 +12,8 @@ from torch import nn
 
 from headrace import torch_private
 from headrace.errors import CheckpointError, OptionError
+from headrace.formats.checkpoint import Checkpoint
 from headrace.formats.messages import some
-from headrace.formats.opened import Checkpoint
 from headrace.quantization.schemes.config import READ, Stated, stated_beside
 from headrace.quantization.schemes.folding import fold_scales, refuse_other_formats
 from headrace.runtime.model.binding import placeholder_of
