@@ -21,7 +21,7 @@ import headrace
 from headrace.cli import app
 from headrace.generation import images
 from headrace.generation.adapters import add_loras
-from headrace.generation.drawing.call import Call
+from headrace.generation.images.call import Call
 
 SMALL = ("--steps", 3, "--width", 16, "--height", 16, "--seed", 7, "--device", "cpu")
 DENOISERS = ("transformer", "transformer_2")
@@ -77,7 +77,7 @@ def test_settings_reach_the_pipeline_and_are_stored_with_a_seed_that_repeats_it(
 
 @pytest.mark.parametrize("suffix", [".jpg", ".WEBP", ".tif", ".gif"])
 def test_other_formats_hold_the_record(suffix):
-    from headrace.generation.drawing.files import save
+    from headrace.generation.images.files import save
 
     save(images.Picture([Image.new("RGB", (8, 8))], 7, 1, {"prompt": "水車"}), path := Path(f"out{suffix}"))
     image = Image.open(path)
@@ -178,7 +178,7 @@ def test_images_and_masks_as_editors_save_them():
 
 
 def test_a_video_says_how_its_colours_are_coded():
-    from headrace.generation.drawing.files import save
+    from headrace.generation.images.files import save
 
     save(images.Picture([Image.new("RGB", (16, 16), (20, 200, 40))], 7, 1, {}, fps=8), Path("green.mp4"))
     command = [imageio_ffmpeg.get_ffmpeg_exe(), "-i", "green.mp4", "-f", "rawvideo", "-pix_fmt", "rgb24", "-"]

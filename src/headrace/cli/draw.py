@@ -47,7 +47,7 @@ def check(session: Session, options: PictureOptions) -> None:
             raise OptionError("--mask needs the --image that it belongs to.")
         _open_mask(options.mask, "--mask")
     if session.output and not session.prompts:
-        from headrace.generation.drawing.files import check_suffix
+        from headrace.generation.images.files import check_suffix
 
         check_suffix(session.output)
 
@@ -65,7 +65,7 @@ def refuse_a_part(model: Any, source: str) -> None:
 
 def draw(pipeline: Any, session: Session, options: PictureOptions, loaded_with: dict[str, Any] | None = None) -> None:
     from headrace.generation import images
-    from headrace.generation.drawing.tiling import DecodingError
+    from headrace.generation.images.tiling import DecodingError
 
     prompts = list(session.prompts.values()) if session.prompts else [session.prompt]
     seed = secrets.randbits(32) if session.seed is None else session.seed
@@ -140,7 +140,7 @@ def _open_mask(name: str, flag: str) -> Any:
 
 
 def _output_name(given: Path | None, is_video: bool, options: PictureOptions) -> Path:
-    from headrace.generation.drawing import files
+    from headrace.generation.images import files
 
     if given is None:
         return Path("output.mp4" if is_video else "output.png")
@@ -160,7 +160,7 @@ def _unused(name: Path) -> Path:
 
 
 def _save(picture: "Picture", path: Path) -> None:
-    from headrace.generation.drawing import files
+    from headrace.generation.images import files
 
     if picture.sound and path.suffix.lower() in files.IMAGE_SUFFIXES:
         terminal.note(f"{path} cannot hold the sound. An .mp4 would.")

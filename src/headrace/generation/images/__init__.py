@@ -91,8 +91,8 @@ def draw(
     it. One drawing at a time: they share the pipeline's models.
     """
     # Not at the top: a bad path is refused without the wait for torch.
-    from headrace.generation.drawing import lockstep, tiling
-    from headrace.generation.drawing.call import Call
+    from headrace.generation.images import lockstep, tiling
+    from headrace.generation.images.call import Call
 
     call = Call(pipeline, settings, has_prompt=prompts[0] is not None, note=note)
     first = secrets.randbits(32) if seed is None else seed
@@ -109,6 +109,6 @@ def draw(
 
 
 def makes_video(pipeline: Any) -> bool:
-    from headrace.generation.drawing import tasks
+    from headrace.generation.images import tasks
 
     return bool({"num_frames", "video_length", "video"} & tasks.parameters_of(pipeline).keys())

@@ -10,8 +10,7 @@ import torch
 from PIL import Image
 
 from headrace.errors import HeadraceError, OptionError
-from headrace.generation.drawing import guidance, rates, sizes, tasks
-from headrace.generation.images import Picture, Settings, makes_video
+from headrace.generation.images import Picture, Settings, guidance, makes_video, rates, sizes, tasks
 
 _PARAMETERS = {
     "steps": ("num_inference_steps",),
