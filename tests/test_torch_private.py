@@ -37,6 +37,13 @@ def test_a_leaf_shares_the_version_but_is_no_view():
     assert (torch_private.version_of(data), leaf._is_view()) == (1, False)
 
 
+def test_a_view_knows_its_base_also_in_inference_mode():
+    parameter = nn.Parameter(torch.ones(4))
+    with torch.inference_mode():
+        view = parameter.view(2, 2).t()
+    assert torch_private.base_of(view) is parameter and torch_private.base_of(parameter) is None
+
+
 def test_the_call_attribute_replaces_a_call_and_is_not_copied():
     module = nn.Identity()
     vars(module)[torch_private.CALL] = lambda x: -x

@@ -22,6 +22,8 @@ NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = _C.TensorBase.data.__set__
 without_torch_function = _C.DisableTorchFunctionSubclass
 version_of: Callable[[torch.Tensor], int] = _C.TensorBase._version.__get__
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = _C.TensorBase._base.__get__
+"""The tensor that a view was taken from."""
 
 # Tensors
 

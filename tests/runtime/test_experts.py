@@ -282,6 +282,44 @@ def test_a_lora_on_the_experts_reads_only_the_picked_also_in_training(device, tm
     assert max(handle.stats().peak_ram_bytes, handle.stats().peak_vram_bytes) <= 3_000_000
 
 
+class AdaptedExperts(nn.Module):
+    """Adds a LoRA to its stack as peft does, and calls `between` with the sum before using it."""
+
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Parameter(torch.randn(EXPERTS, WIDTH, WIDTH) / 20)
+        self.a, self.b = (nn.Parameter(torch.randn(EXPERTS * 2, WIDTH) / 20) for _ in range(2))
+        self.between = lambda stack: None
+
+    def forward(self, x):
+        stack = torch.baddbmm(self.up, self.a.view(EXPERTS, 2, -1).mT, self.b.view(EXPERTS, 2, -1))
+        self.between(stack)
+        return (x @ stack[torch.tensor([1, 4], device=x.device)]).sum(0)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_lora_on_the_experts_is_copied_only_if_its_sum_outlives_the_pass(twins, monkeypatch, mode):
+    pair, copies, clone = twins(lambda: Net(2, AdaptedExperts), budget=0.4), [], torch.Tensor.clone
+    monkeypatch.setattr(torch.Tensor, "clone", lambda x, **kwargs: copies.append(x.shape) or clone(x, **kwargs))
+    with mode():
+        pair.agree()
+    assert (EXPERTS, 2, WIDTH) not in copies
+
+    sums = []
+    for model in pair:
+        model.layers[0].between = sums.append
+        with mode():
+            model(pair.x)
+        model.layers[0].b.data.zero_()
+    assert copies.count((EXPERTS, 2, WIDTH)) == 1
+    same(sums[0][3], sums[1][3])
+
+    layer = pair.model.layers[1]
+    layer.between = lambda stack: layer.b.zero_()
+    with mode(), pytest.raises(headrace.HeadraceError, match="clone"):
+        pair.model(pair.x)
+
+
 def test_experts_that_are_in_no_file_need_no_larger_budget(twins):
     pair = twins(KINDS["grouped"], budget=1.0, loaded=True)
     for model in pair:

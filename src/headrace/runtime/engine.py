@@ -18,6 +18,7 @@ from headrace.errors import BudgetError, HeadraceError
 from headrace.planning.plan import Tier
 from headrace.planning.rings import block_limit
 from headrace.runtime import linear_calls, stats
+from headrace.runtime.experts import deltas
 from headrace.runtime.experts.tables import Table
 from headrace.runtime.gate import Gate, gate_of
 from headrace.runtime.memory.store import Store
@@ -262,6 +263,7 @@ class Engine:
                 return result
             finally:
                 self.threads.discard(thread)
+                deltas.end_pass()
 
     @never_compiled
     def _begin_pass(self, gate: Gate, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from headrace import torch_private
+from headrace.runtime.experts.deltas import Delta
 from headrace.runtime.experts.stack import ExpertStack, Groups
 from headrace.runtime.experts.tables import Link, table_of
 from headrace.tensors.layout import Layout
@@ -124,12 +125,12 @@ def add_delta(func: Any, weight: Any, *deltas: Any, **kwargs: Any) -> Any:
         return NotImplemented
     if any(len(delta) != stack.count for delta in deltas) or (deltas[0].shape[1], deltas[-1].shape[2]) != shape[1:]:
         return NotImplemented
-    copies = [real(delta).detach().clone() for delta in deltas]  # An optimizer may change them before their use.
+    kept = [Delta(delta) for delta in deltas]
     one, is_transposed = weight._layout.narrow(0, 0, 1), not weight.is_contiguous()
 
     def adapt(row: int, data: torch.Tensor) -> torch.Tensor:
         expert = one.view(earlier(row, data) if earlier else data)
-        adapted = func(expert, *(copy[row : row + 1] for copy in copies), **kwargs)
+        adapted = func(expert, *(delta.of_expert(row) for delta in kept), **kwargs)
         return (adapted.mT if is_transposed else adapted).contiguous().view(torch.uint8).flatten()
 
     source = _Adapted(stack.source, stack.count, adapt)
