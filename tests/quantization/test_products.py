@@ -112,7 +112,7 @@ def test_views_multiply_and_give_their_rows(view, names, compiled, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_what_no_kernel_takes_is_multiplied_by_tiles(dtype, monkeypatch):
     monkeypatch.setitem(products.TILE_BYTES, "cpu", 4000)
-    monkeypatch.setattr(products, "_copied", lambda x: 900)
+    monkeypatch.setattr(products, "_most_activations", lambda x: 900)
     torch.manual_seed(0)
     codes, scales = torch.randn(70, 45).to(fp8.E4M3), torch.rand(5, 3)
     weight = codes.float() * scales.repeat_interleave(16, 0).repeat_interleave(16, 1)[:70, :45]

@@ -30,7 +30,10 @@ class Checkpoint(Mapping[str, Any]):
     def __init__(
         self, path: str | os.PathLike[str], variant: str | None = None, mapped: bool = False, whole: bool = False
     ) -> None:
-        """`whole` includes what lies beside the `state_dict` entry in a file of torch.save."""
+        """`whole` includes what lies beside the `state_dict` entry in a file of torch.save.
+
+        `mapped` gives each tensor the alignment that it has in a mapped file, on which a product's last bits depend.
+        """
         self.path = os.fspath(path)
         self._entries, self.metadata = read_entries(path, variant, whole)
         files = {id(entry.versions): entry.versions for entry in self._entries.values() if isinstance(entry, Pickled)}

@@ -82,7 +82,7 @@ def read_header(file: File, whole: bool = False) -> Header:
     start = bytes(file.read(0, min(file.size, 64)))
     if start.startswith(gguf.MAGIC):
         return gguf.read_header(file)
-    if start.startswith(pickled.MAGICS) and not safetensors.looks_like_ours(start):
+    if start.startswith(pickled.MAGICS) and not safetensors.is_safetensors(start):
         return pickled.read_header(file, whole)
     return safetensors.read_header(file)
 

@@ -57,7 +57,7 @@ def read_header(file: File) -> tuple[dict[str, Entry], dict[str, str]]:
     return entries, metadata
 
 
-def looks_like_ours(start: bytes) -> bool:
+def is_safetensors(start: bytes) -> bool:
     """A valid length can spell another format's magic number (640 spells a pickle's), so ask this first."""
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
     return length <= MAX_HEADER_BYTES and start[_LENGTH_BYTES:].lstrip().startswith(b"{")
@@ -66,7 +66,7 @@ def looks_like_ours(start: bytes) -> bool:
 def _header_length(file: File) -> int:
     start = bytes(file.read(0, min(file.size, 64)))
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
-    if not looks_like_ours(start) and (other := _other_content(start)):
+    if not is_safetensors(start) and (other := _other_content(start)):
         raise CheckpointError(f"{file.name}: {other}")
     if length > MAX_HEADER_BYTES:
         raise CheckpointError(

@@ -149,9 +149,12 @@ def parse_speeds(**given: object) -> dict[str, Speed]:
 
 
 def forecast(
-    preview_with: Callable[[Options], Preview], options: Options, given: Mapping[str, Speed], future_home: Path | None
+    preview_with: Callable[[Options], Preview],
+    options: Options,
+    given: Mapping[str, Speed],
+    download_folder: Path | None,
 ) -> Forecast:
-    """`future_home` is the folder that the weights would be downloaded to, if they are not here."""
+    """`download_folder` is the folder that the weights would be downloaded to, if they are not here."""
     preview = preview_with(options)
     plans = {name: preview.plan_for(name) for name in preview.roots}
     main = max(plans, key=lambda name: sum(plans[name].bytes_by_tier(name).values()))
@@ -166,7 +169,9 @@ def forecast(
     used = {
         link for variant in (*plans.values(), *others.values()) for link, nbytes in _moved(variant).items() if nbytes
     }
-    links = {link: given.get(link) or _find_speed(link, preview, future_home) for link in sorted(used, reverse=True)}
+    links = {
+        link: given.get(link) or _find_speed(link, preview, download_folder) for link in sorted(used, reverse=True)
+    }
     return Forecast(
         **{field.name: getattr(plan, field.name) for field in fields(Plan)},
         main=main,
@@ -198,15 +203,15 @@ def _memory_speed(preview: Preview) -> Speed:
     return Speed(speeds.memory_speed(preview.backend), "measured")
 
 
-def _find_speed(link: str, preview: Preview, future_home: Path | None) -> Speed:
+def _find_speed(link: str, preview: Preview, download_folder: Path | None) -> Speed:
     if link == "bus":
         if isinstance(preview.backend, AbsentGpu):
             return Speed(USUAL_BUS_SPEED, "assumed")
         return Speed(speeds.bus_speed(preview.backend), "measured")
-    if future_home is None and (files := preview.files):
+    if download_folder is None and (files := preview.files):
         return Speed(speeds.disk_speed(files, preview.options.reader), "measured")
     try:
-        with speeds.files_to_time(future_home or Path.home()) as files:
+        with speeds.files_to_time(download_folder or Path.home()) as files:
             return Speed(speeds.disk_speed(files, preview.options.reader), "measured")
     except OSError as error:
         raise OptionError(f"The disk's speed cannot be measured ({error}). Give it with disk_speed=.") from error

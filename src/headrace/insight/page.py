@@ -44,7 +44,7 @@ def render(trace: Trace) -> str:
         whole=Timeline.of(spans, lanes, trace.start, trace.end, tables),
         detail=detail,
         memory={tier: _memory(trace, tier) for tier in plan.budgets},
-        homes=_homes(plan, tables),
+        placement=_placement(plan, tables),
         totals=plan.bytes_by_tier(),
         lanes=lanes,
         slowest=_slowest(spans, tables),
@@ -58,7 +58,7 @@ def _memory(trace: Trace, tier: Tier) -> dict[str, Any]:
     for level in levels:
         column = max(int((level.at - trace.start) / length * COLUMNS), 0)
         columns[column].append((level.held[tier], level.budgets.get(tier, 0)))
-    top = 1.08 * max(1, *(size for value in columns.values() for pair in value for size in pair))
+    top = 1.08 * max(1, *(size for pairs in columns.values() for pair in pairs for size in pair))
 
     def line(which: int) -> str:
         points = []
@@ -72,13 +72,13 @@ def _memory(trace: Trace, tier: Tier) -> dict[str, Any]:
     return {"held": line(0), "budget": line(1), "width": COLUMNS, **sizes}
 
 
-def _homes(plan: Plan, tables: Mapping[str, str]) -> dict[str, dict[str, Counter[Tier]]]:
+def _placement(plan: Plan, tables: Mapping[str, str]) -> dict[str, dict[str, Counter[Tier]]]:
     """By component and block, the bytes in each tier."""
-    homes: dict[str, dict[str, Counter[Tier]]] = defaultdict(lambda: defaultdict(Counter))
+    placement: dict[str, dict[str, Counter[Tier]]] = defaultdict(lambda: defaultdict(Counter))
     for block in plan.blocks:
         for weight in block.weights:
-            homes[block.component][tables.get(block.name, block.name)][plan.tiers[weight.name]] += weight.nbytes
-    return homes
+            placement[block.component][tables.get(block.name, block.name)][plan.tiers[weight.name]] += weight.nbytes
+    return placement
 
 
 def _slowest(spans: Sequence[Span], tables: Mapping[str, str]) -> list[tuple[str, dict[str, float]]]:

@@ -23,13 +23,13 @@ def disk_speed(files: Sequence[File], reader_mode: str = "auto") -> float:
     """Bytes a second, over random stretches of these files, so that a cache below the kernel gains little."""
     sizes = [file.size for file in files]
     buffer = host.as_tensor(host.map_pages(min(STRETCH, max(sizes)))).zero_()  # Page faults stay off the clock.
-    reader, chance = Reader(reader_mode), random.Random()
+    reader, rng = Reader(reader_mode), random.Random()
     nbytes, began = 0, time.perf_counter()
     try:
         while not nbytes or (nbytes < sum(sizes) and time.perf_counter() - began < SECONDS):
-            (file,) = chance.choices(files, sizes)
+            (file,) = rng.choices(files, sizes)
             size = min(file.size, len(buffer))
-            stretch = Range(file, chance.randint(0, file.size - size) // PAGE * PAGE, size)
+            stretch = Range(file, rng.randint(0, file.size - size) // PAGE * PAGE, size)
             for job in reader.read([(stretch, 0)], buffer):
                 job.wait()
             nbytes += size

@@ -41,7 +41,7 @@ def load(
         except HeadraceError as error:
             error.args = (stand_ins.with_real_names(str(error)),)
             raise
-        yield loaded, stand_ins.future_home
+        yield loaded, stand_ins.download_folder
 
 
 @dataclass
@@ -49,8 +49,8 @@ class _StandIns:
     """A local folder for each repository on the hub that loading would take weights from."""
 
     root: Path
-    made: list["_Hollow"] = field(default_factory=list)
-    future_home: Path | None = None
+    made: list["_SparseRepository"] = field(default_factory=list)
+    download_folder: Path | None = None
 
     def replace_sources(
         self, source: str | os.PathLike[str], arguments: dict[str, Any]
@@ -76,23 +76,23 @@ class _StandIns:
         if not repository.is_remote or (repository.file and not repository.lacks_file):
             return repository.file or repository.folder
         folder = self.root / str(len(self.made)) / repository.folder.name  # That name is the commit's.
-        self.made.append(hollow := _Hollow(repository.name, folder, repository.hub_arguments, is_remote=True))
-        shutil.copytree(repository.folder, folder, copy_function=hollow.link)
+        self.made.append(sparse := _SparseRepository(repository.name, folder, repository.hub_arguments, is_remote=True))
+        shutil.copytree(repository.folder, folder, copy_function=sparse.link)
         if repository.file:
-            hollow.stand_in_for_gguf(repository)
+            sparse.stand_in_for_gguf(repository)
         else:
-            hollow.fill(subfolder, variant, replaced)
-            if hollow.unlinked and not hollow.has_holes:  # The cache has all that is needed.
-                folder = hollow.folder = repository.folder
+            sparse.fill(subfolder, variant, replaced)
+            if sparse.unlinked and not sparse.has_holes:  # The cache has all that is needed.
+                folder = sparse.folder = repository.folder
             else:
-                hollow.stand_in_for_unlinked()
-        if hollow.has_holes:
-            self.future_home = repository.folder.parents[2]
+                sparse.stand_in_for_unlinked()
+        if sparse.has_holes:
+            self.download_folder = repository.folder.parents[2]
         return folder / repository.file.relative_to(repository.folder) if repository.file else folder
 
     def with_real_names(self, message: str) -> str:
-        for hollow in self.made:
-            message = message.replace(str(hollow.folder), hollow.name)
+        for sparse in self.made:
+            message = message.replace(str(sparse.folder), sparse.name)
         return message
 
 
@@ -103,7 +103,9 @@ def _components(folder: Path) -> list[str]:
 
 
 @dataclass
-class _Hollow(Repository):
+class _SparseRepository(Repository):
+    """A local copy of a repository, in which downloading a file of weights writes only its header."""
+
     has_holes: bool = False
     unlinked: dict[str, str] = field(default_factory=dict)
     """By name, the path of each file of weights that is in the cache, and only an empty file here."""

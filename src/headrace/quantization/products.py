@@ -92,7 +92,7 @@ def _tile_size(device: torch.device, dtype: torch.dtype) -> int:
     return TILE_BYTES.get(device.type, OTHER_TILE_BYTES) // dtype.itemsize
 
 
-def _copied(x: Tensor) -> int:
+def _most_activations(x: Tensor) -> int:
     """The most activations that are copied at a time."""
     return 1 << 20 if x.is_cpu else 1 << 21
 
@@ -117,7 +117,7 @@ def _by_tiles(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None) ->
     out = x.new_empty(len(x), matrix.rows)
     dtype = torch.promote_types(x.dtype, torch.float32) if x.is_cpu else x.dtype
     for places, tile in _tiles(matrix, packed, dtype):
-        step = max(_copied(x) // (len(tile) if dtype == x.dtype else sum(tile.shape)), 1)
+        step = max(_most_activations(x) // (len(tile) if dtype == x.dtype else sum(tile.shape)), 1)
         some_bias = None if bias is None else bias[places].to(dtype)
         if x.is_cuda and isinstance(places, slice):  # cuBLAS writes to a strided result, so nothing is copied.
             if some_bias is None:
@@ -134,7 +134,7 @@ def _by_tiles(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None) ->
 def _by_tiles_transposed(x: Tensor, matrix: Matrix, packed: Tensor, bias: Tensor | None) -> Tensor:
     """Every tile adds to every output, so the sums are kept in fp32 at least, and rounded once."""
     out, wide = x.new_empty(len(x), matrix.columns), torch.promote_types(x.dtype, torch.float32)
-    step = max(_copied(x) // max(matrix.shape), 1)
+    step = max(_most_activations(x) // max(matrix.shape), 1)
     for low in range(0, len(x), step):
         some = x[low : low + step]
         sums = some.new_zeros(len(some), matrix.columns, dtype=wide)

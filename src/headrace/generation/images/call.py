@@ -49,7 +49,7 @@ class Call:
         if settings.guidance is not None:
             self._set_guidance(settings.guidance)
         elif not self._arguments.keys() & _SCALES:
-            self._spare_a_distilled_model()
+            self._turn_guidance_off_if_distilled()
         self._complete_guidance()
         self._check_complete(has_prompt)
         self._check_steps()
@@ -95,7 +95,7 @@ class Call:
             if self._arguments.get("negative_prompt") and "true_cfg_scale" not in self._parameters:
                 self._note("The negative prompt has no effect while guidance is off.")
 
-    def _spare_a_distilled_model(self) -> None:
+    def _turn_guidance_off_if_distilled(self) -> None:
         can_guide = self._parameters.keys() & _SCALES or guidance.guiders(self.pipeline)
         if can_guide and (sign := guidance.sign_of_distillation(self.pipeline)):
             many = "num_inference_steps" not in self._arguments and (self._value("num_inference_steps") or 0) > 8

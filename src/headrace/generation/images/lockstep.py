@@ -103,8 +103,13 @@ class _Job(Generic[Result]):
     def _before_use(self, model: str, method: str) -> None:
         is_first = (model, method) not in self._used
         self._used.add((model, method))
-        is_precious = method == "decode" and time.monotonic() - self._resumed_at > LONG_TURN
-        if is_first and not is_precious and not self._cancelled and _settings_of_models(self._shared) == self._as_found:
+        decodes_at_once = method == "decode" and time.monotonic() - self._resumed_at > LONG_TURN
+        if (
+            is_first
+            and not decodes_at_once
+            and not self._cancelled
+            and _settings_of_models(self._shared) == self._as_found
+        ):
             device = self._shared.device
             with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
                 self._stopped.release()

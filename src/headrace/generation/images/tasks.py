@@ -21,7 +21,7 @@ def parameters_of(pipeline: Any) -> dict[str, Any]:
     if is_modular(pipeline):
         return {name: default for name, default in pipeline.default_call_parameters.items() if name}
     parameters = inspect.signature(pipeline.__call__).parameters.values()
-    return {one.name: one.default for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)}
+    return {arg.name: arg.default for arg in parameters if arg.kind not in (arg.VAR_POSITIONAL, arg.VAR_KEYWORD)}
 
 
 def can_start_from_text(pipeline: Any) -> bool:

@@ -139,7 +139,7 @@ def build_all(
         keeps_its_own = is_vae or (converts and name in encoders and has_a_dtype(name))
         dtype = dtype_of(name, None if keeps_its_own else common)
         if is_vae and common not in (None, dtype):
-            _convert_at_its_edges(models[name])
+            _cast_inputs_and_latents(models[name])
     return {name: models[name] for name in wanted}, match
 
 
@@ -151,7 +151,7 @@ def _converts_embeddings(pipeline_class: type) -> bool:
         return False
 
 
-def _convert_at_its_edges(vae: Any) -> None:
+def _cast_inputs_and_latents(vae: Any) -> None:
     """Most pipelines give the VAE tensors in the denoiser's dtype. For those that convert them, this does nothing."""
     for method in ("encode", "decode"):
         if hasattr(vae, method) and method not in vars(vae):

@@ -56,12 +56,12 @@ def build(
     if match.missing:
         raise CheckpointError(f"{checkpoint.path} lacks {some(match.missing)}, which {cls.__name__} needs.")
     ignored = cls._keys_to_ignore_on_load_unexpected or ()
-    match.unexpected = [key for key in match.unexpected if not any(re.search(value, key) for value in ignored)]
+    match.unexpected = [key for key in match.unexpected if not any(re.search(pattern, key) for pattern in ignored)]
     if match.unexpected:
         log.warning("%s has no place for %s.", cls.__name__, some(match.unexpected))
-    for pattern in find_tensors({"": model}, match.values, {}):
-        if pattern.value is not pattern.tensor:
-            put(pattern.tensor, pattern.slots, pattern.value)
+    for found in find_tensors({"": model}, match.values, {}):
+        if found.value is not found.tensor:
+            put(found.tensor, found.slots, found.value)
     match.values = {}
     model.register_to_config(_name_or_path=str(repository.file or repository.name))
     return model.eval(), match

@@ -60,7 +60,7 @@ def build(
     if "controlnet" in built:
         _check_controlnet(cls, type(built["controlnet"]).__name__)
     pipeline = components.load_pipeline(cls, repository, subfolder, arguments)
-    for name in models.keys() & arguments.keys():  # So would an Auto class, or a custom pipeline.
+    for name in models.keys() & arguments.keys():  # An Auto class or a custom pipeline may have loaded its own.
         if getattr(pipeline, name, arguments[name]) is not arguments[name]:
             setattr(pipeline, name, arguments[name])
     pipeline.register_to_config(_name_or_path=repository.name)

@@ -16,7 +16,7 @@ from headrace.errors import CheckpointError
 from headrace.quantization.schemes.comfy import MARKER, PLAIN_FP8, Marker, read_marker
 from headrace.quantization.schemes.config import READ, Stated
 from headrace.quantization.schemes.found import Found
-from headrace.quantization.schemes.table import CODE_DTYPES, FP8, PLAIN, SCHEMES, UNREAD, WIDE, Scheme
+from headrace.quantization.schemes.table import CODE_DTYPES, FLOATS, FP8, PLAIN, SCHEMES, UNREAD, Scheme
 from headrace.tensors.lazy import is_packed, recipe_of
 from headrace.tensors.spill import Spill
 from headrace.tensors.subclass import inner_names
@@ -55,7 +55,7 @@ def fold_scales(
     folded = {key: value for key, value in state.items() if key in own or _name_of(key) != "scaled_fp8"}
     extra = by_module(folded.keys() - own.keys())
     # Beside fp8 weights, one that its writer left in 16 bits may have a scale too.
-    has_fp8 = any(plain[key].dtype in FP8 + WIDE and "scale" not in _name_of(key) for key in coded)
+    has_fp8 = any(plain[key].dtype in FP8 + FLOATS and "scale" not in _name_of(key) for key in coded)
     matches: list[_Match] = []
     for key in (key for key in plain if key in folded and (key in coded or has_fp8)):
         with _refusing(where, key):
@@ -102,7 +102,7 @@ def _match(key: str, state: Mapping[str, Any], own: Mapping[str, Any], coded: bo
                 continue
             if (keys := scheme.keys_in(state, weight, passed_over)) and (coded or len(keys) > 1):
                 fitting.append((scheme, weight, keys))
-    fitting = [fit for fit in fitting if fit[1] not in own or getattr(own[fit[1]], "dtype", None) in WIDE]
+    fitting = [fit for fit in fitting if fit[1] not in own or getattr(own[fit[1]], "dtype", None) in FLOATS]
     if not fitting:
         return None
     is_marked = key == f"{module}weight" and module + MARKER in state
@@ -176,7 +176,7 @@ def refuse_leftover_codes(state: Mapping[str, Any], where: str) -> None:
     """For a folded state that goes to a model whose weights are all floating point. A loader would cast them."""
     keys = by_module(state)
     for key in (key for key, value in state.items() if _is_plain(value) and value.dim() > 1):
-        if state[key].dtype in WIDE:
+        if state[key].dtype in FLOATS:
             continue
         with _refusing(where, key):
             if (marker := _module_of(key) + MARKER) in state:

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from headrace.quantization.fp8 import E4M3
 from headrace.quantization.schemes import integers, layouts
 from headrace.quantization.schemes.comfy import PLAIN_FP8
 from headrace.quantization.schemes.found import Found
 
-E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
+E8M0 = torch.float8_e8m0fnu
 FP8 = (E4M3, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, E8M0)
-WIDE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+"""The dtypes of weights that are not quantized."""
 EXPONENTS = (E8M0, torch.uint8)
 BYTES = (torch.uint8, torch.float4_e2m1fn_x2)
 INT8, INT32 = (torch.int8,), (torch.int32,)
@@ -74,16 +76,18 @@ _ANY_SCALE = "{}_scale {}_scale_inv scale_weight scale"
 _NVFP4: dict[str, Any] = {
     "codes": Part("{}", BYTES),
     "scales": Part("{}_scale", (E4M3, torch.uint8)),
-    "second_scale": Part("{}_scale_2", WIDE),
-    "input_scales": Part("pre_quant_scale", WIDE, optional=True),
+    "second_scale": Part("{}_scale_2", FLOATS),
+    "input_scales": Part("pre_quant_scale", FLOATS, optional=True),
 }
 
 PLAIN = Scheme(
     "fp8",
     layouts.one_in_a_byte,
     comfy=(None, *PLAIN_FP8),
-    codes=Part("{}", FP8 + WIDE),  # Wide codes are fp8 that was cast, or a layer that its writer spared.
-    scales=Part(_ANY_SCALE, WIDE + FP8 + EXPONENTS, optional=True),  # With exponents, this is MXFP8.
+    codes=Part(
+        "{}", FP8 + FLOATS
+    ),  # Codes of 16 bits or more are fp8 that was cast, or a layer that its writer spared.
+    scales=Part(_ANY_SCALE, FLOATS + FP8 + EXPONENTS, optional=True),  # With exponents, this is MXFP8.
 )
 SCHEMES = (
     PLAIN,
@@ -99,7 +103,7 @@ SCHEMES = (
         layouts.one_in_a_byte,
         comfy=(None, "int8_tensorwise"),
         codes=Part("{}", INT8),
-        scales=Part("{}_scale", WIDE),
+        scales=Part("{}_scale", FLOATS),
         zeros=Part("{}_zero_point", INT8, optional=True),
     ),
     Scheme(
@@ -107,7 +111,7 @@ SCHEMES = (
         layouts.one_in_a_byte,
         library_key="output_scale",
         codes=Part("{}._data", INT8 + FP8),
-        scales=Part("{}._scale", WIDE),
+        scales=Part("{}._scale", FLOATS),
     ),
     Scheme(
         "MXFP4",  # DeepSeek V4's experts, and ModelOpt.
@@ -134,13 +138,13 @@ SCHEMES = (
         partial(layouts.nvfp4, divide=True),
         codes=Part("{}_packed", BYTES),
         scales=Part("{}_scale", (E4M3,)),
-        second_scale=Part("{}_global_scale", WIDE),
+        second_scale=Part("{}_global_scale", FLOATS),
     ),
     Scheme(
         "compressed-tensors' integers",
         integers.compressed,
         codes=Part("{}_packed", INT32),
-        scales=Part("{}_scale", WIDE),
+        scales=Part("{}_scale", FLOATS),
         shape=Part("{}_shape", (torch.int64, torch.int32)),
         zeros=Part("{}_zero_point", INT32 + INT8, optional=True),
         groups=Part("{}_g_idx", INT32, optional=True),
@@ -149,14 +153,14 @@ SCHEMES = (
         "AWQ or GPTQ",
         integers.awq_or_gptq,
         codes=Part("qweight", INT32),
-        scales=Part("scales", WIDE),
+        scales=Part("scales", FLOATS),
         zeros=Part("qzeros", INT32),
         groups=Part("g_idx", INT32, optional=True),
     ),
 )
 """Where several fit a weight, the one that explains the most tensors is taken."""
 
-CODE_DTYPES = frozenset(dtype for scheme in SCHEMES for dtype in scheme.parts["codes"].dtypes).difference(WIDE)
+CODE_DTYPES = frozenset(dtype for scheme in SCHEMES for dtype in scheme.parts["codes"].dtypes).difference(FLOATS)
 
 UNREAD = {
     "wscales": "SVDQuant (Nunchaku)",

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from headrace.quantization.description import Format
+from headrace.quantization.kernels import Group
 from headrace.quantization.kernels.cpu import compiler, decode, jobs
 from headrace.quantization.kernels.cpu.compiler import Target, kernel
 from headrace.quantization.kernels.cpu.decode import MOST_TOKENS, PLAN, STEP, Shape
 from headrace.quantization.matrix import Matrix, Segment
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-FEW = 12
+MOST_FUSED = 12
 """Up to this many tokens, a product is fused. With more, it pays to dequantize tiles."""
 SCRATCH_BYTES = 16 << 20
 MOST_TILES = 64
@@ -27,7 +28,6 @@ MOST_TILES = 64
 SMALLEST_TASK = 1 << 16
 """In weights. Less is not worth waking a thread."""
 
-Group = tuple[Tensor, int, int]
 _pack_job = struct.Struct(f"{len(jobs.ARGUMENTS)}q").pack
 _pack_group = struct.Struct(f"{len(jobs.GROUP)}q").pack
 
@@ -116,7 +116,7 @@ class _Product:
             self._tiled(x, many, out, bias)
 
     def _compile_fused(self, count: int) -> bool:
-        if self.transposed or not 0 < count <= FEW:
+        if self.transposed or not 0 < count <= MOST_FUSED:
             return False
         self.fused_job = _job(jobs.write_fused, self.target, self.dtype)
         self.plan[PLAN.index("prepare")] = kernel(decode.write_prepare, self.target, self.dtype, self.shape)
