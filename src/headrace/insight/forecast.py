@@ -12,7 +12,7 @@ from headrace.errors import BudgetError, OptionError
 from headrace.insight import speeds
 from headrace.insight.formatting import format_speed, format_time, table
 from headrace.planning.plan import Need, Plan, Tier
-from headrace.planning.sizes import format_size, parse_size
+from headrace.planning.sizes import format_size, parse_speed
 from headrace.runtime.options import Options
 from headrace.runtime.preview import AbsentGpu, Preview
 
@@ -135,17 +135,10 @@ class Forecast(Plan):
 
 
 def parse_speeds(**given: object) -> dict[str, Speed]:
-    """By link, from bytes a second or the likes of "3.5GB/s"."""
-    links = {}
-    for link, value in given.items():
-        if value is not None:
-            size, nbytes = value.strip().removesuffix("/s") if isinstance(value, str) else value, 0
-            with suppress(OptionError):
-                nbytes = parse_size(link, size).nbytes
-            if nbytes < 1000:
-                raise OptionError(f"{link}_speed={value!r} is not a speed. Give one like '3.5GB/s'.")
-            links[link] = Speed(nbytes, "given")
-    return links
+    """By link."""
+    return {
+        link: Speed(parse_speed(f"{link}_speed", value), "given") for link, value in given.items() if value is not None
+    }
 
 
 def forecast(

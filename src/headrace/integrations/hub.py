@@ -16,6 +16,7 @@ from headrace.errors import CheckpointError
 from headrace.formats import gguf
 from headrace.formats.checkpoint import Checkpoint
 from headrace.formats.locate import choose_gguf, gguf_models, shard_names, weight_file_names
+from headrace.integrations import sources
 from headrace.integrations.remote import RemoteFile, UnreachableError, first_line
 from headrace.integrations.transformers import llama_cpp
 from headrace.integrations.transformers.llama_cpp.config import architecture_of
@@ -26,8 +27,6 @@ HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "force_do
 _INDEXES = ("model_index.json", "modular_model_index.json")
 # Every repository has a .gitattributes, so one with only GGUF files gets its folder too.
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", ".gitattributes"]
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_TAGGED = re.compile(r"(..+?)\s*:\s*([\w./-]+)")
 
 
 class _NotCachedError(CheckpointError):
@@ -60,14 +59,13 @@ class Repository:
         if os.path.isfile(path):
             file = None if path.name in ("config.json", *_INDEXES) else path
             return cls(str(path.parent), path.parent, hub_arguments, file=file)
-        if (tagged := _TAGGED.fullmatch(name.strip())) and not os.path.isfile(os.path.expanduser(tagged[1])):
-            repository = cls.open(tagged[1] if isinstance(source, str) else Path(tagged[1]), hub_arguments, fetch)
-            repository.choose_gguf(arguments.get("subfolder") or "", tagged[2])
+        if tagged := sources.split_tag(source):
+            repository = cls.open(tagged[0], hub_arguments, fetch)
+            repository.choose_gguf(arguments.get("subfolder") or "", tagged[1])
             if fetch:
                 repository.fetch_file()
             return repository
-        if not isinstance(source, str) or not _HUB_NAME.fullmatch(name) or name.endswith((".safetensors", ".gguf")):
-            raise CheckpointError(f"{name!r}: there is no such file or folder.")
+        sources.refuse_absent(source)
         repository = cls(name, path, hub_arguments, is_remote=True)
         try:
             repository.folder = repository._download(_SMALL_FILES)

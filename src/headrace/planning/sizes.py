@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -41,6 +42,15 @@ def parse_size(option: str, value: object, words: tuple[str, ...] = ("auto", "mi
         return Size(share=float(match[1]) / 100)
     choices = ", ".join(map(repr, ("8GB", "7.5GiB", "50%", *words)))
     raise OptionError(f"{option}={value!r} is not a size. Give a number of bytes, or one like {choices}.")
+
+
+def parse_speed(option: str, value: object) -> int:
+    """Bytes a second, from a number or the likes of "3.5GB/s"."""
+    with suppress(OptionError):
+        size = parse_size(option, value.strip().removesuffix("/s") if isinstance(value, str) else value)
+        if size.nbytes >= 1000:
+            return size.nbytes
+    raise OptionError(f"{option}={value!r} is not a speed. Give one like '3.5GB/s'.")
 
 
 def format_size(nbytes: float) -> str:

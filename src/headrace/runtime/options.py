@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, NoReturn
@@ -13,23 +12,13 @@ from torch import nn
 from headrace.backends import resolve_device
 from headrace.errors import OptionError
 from headrace.planning.sizes import Size, parse_size
+from headrace.runtime.spellings import READERS, choice, dtype_name, split_by_gpu
 from headrace.transfer import gds
 
 Pattern = str | type[nn.Module] | nn.Module
 
 OF_ACCELERATE = ("device_map", "max_memory", "offload_folder", "offload_buffers", "offload_state_dict")
 AUTO = Size(word="auto")
-
-_DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
-_DTYPE_NAMES |= dict.fromkeys(("fp8", "float8", "e4m3", "e4m3fn", "fp8_e4m3", "fp8_e4m3fn"), "float8_e4m3fn")
-_DTYPE_NAMES |= dict.fromkeys(("e5m2", "fp8_e5m2"), "float8_e5m2")
-_DTYPES = {
-    "dtype": ("compute in", ("bfloat16", "float16", "float32", "float64")),
-    "storage_dtype": (
-        "hold weights in",
-        ("float8_e4m3fn", "float8_e5m2", "int8", "int4", "bfloat16", "float16", "float32"),
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -80,14 +69,14 @@ class Options:
             dtype=_dtypes("dtype", value("dtype", {})),
             storage_dtype=_dtypes("storage_dtype", value("storage_dtype", {})),
             fused=checked("fused", bool, "True or False", True),
-            cpu_experts=_choice("cpu_experts", value("cpu_experts", "auto"), ("auto", True, False)),
+            cpu_experts=choice("cpu_experts", value("cpu_experts", "auto"), ("auto", True, False)),
             keep=_patterns("keep", value("keep", ())),
             stream=_patterns("stream", value("stream", ())),
             blocks=_patterns("blocks", value("blocks", ())),
             blocks_to_swap=checked("blocks_to_swap", int, "a number of blocks"),
             swap_io_components=checked("swap_io_components", bool, "True or False", False),
-            pin_memory=bool(_choice("pin_memory", value("pin_memory", "auto"), ("auto", True, False))),
-            reader=_choice("reader", value("reader", "auto"), ("auto", "direct", "buffered", "gds")),
+            pin_memory=bool(choice("pin_memory", value("pin_memory", "auto"), ("auto", True, False))),
+            reader=choice("reader", value("reader", "auto"), READERS),
             spill_dir=checked("spill_dir", str | os.PathLike, "a folder"),
             on_pressure=checked("on_pressure", Callable, "a function of the device and the bytes needed"),
         ).with_budgets(vram=value("vram"))
@@ -152,20 +141,10 @@ def _offload_device(value: Any, device: torch.device) -> torch.device | None:
 
 
 def _by_gpu(vram: Any, device: torch.device) -> dict[torch.device, Any]:
-    if isinstance(vram, str) and re.search("[=:]", vram):  # As it is typed in a terminal: "0=8GB,1=20GB".
-        pairs = [re.fullmatch(r"\s*(.+?)\s*[=:]([^=:]*)", part) for part in vram.split(",")]
-        if not all(pairs):
-            raise OptionError(f"vram={vram!r} is not a size for each GPU. Write it like '0=8GB,1=20GB'.")
-        vram = {pair[1]: pair[2] for pair in pairs if pair}
+    vram = split_by_gpu(vram)
     if not isinstance(vram, Mapping):
         return {} if vram is None else {device: vram}
     return {resolve_device(_gpu(key, device), "vram's key"): size for key, size in vram.items()}
-
-
-def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
-    if value not in choices:
-        raise OptionError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}.")
-    return value
 
 
 def _patterns(name: str, value: Any) -> tuple[Pattern, ...]:
@@ -183,11 +162,5 @@ def _dtypes(option: str, value: Any) -> dict[str, torch.dtype | None]:
 
 
 def _dtype(option: str, value: Any) -> torch.dtype | None:
-    if value is None or value == "auto":
-        return None
-    name = str(value).strip().lower().removeprefix("torch.")
-    name, (purpose, allowed) = _DTYPE_NAMES.get(name, name), _DTYPES[option]
-    dtype = getattr(torch, name, None)
-    if not isinstance(dtype, torch.dtype) or dtype not in [getattr(torch, choice) for choice in allowed]:
-        raise OptionError(f"{option}={value!r} is not one to {purpose}. Use one of {', '.join(map(repr, allowed))}.")
-    return dtype
+    name = dtype_name(option, value)
+    return getattr(torch, name) if name else None
