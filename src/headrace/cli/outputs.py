@@ -34,8 +34,6 @@ class Inputs:
 
     def writable(self, name: str | Path, flag: str = "-o") -> Path:
         """The path for an output, tried without changing a file that is already there."""
-        from headrace.backends import disk
-
         path = Path(os.path.expanduser(name))
         try:
             if path.is_file() and (victim := self._find(path.stat())):
@@ -43,7 +41,7 @@ class Inputs:
             if path.exists() and not path.is_fifo():  # Closing a named pipe would end its reader.
                 open(path, "ab").close()
             if not _is_stream(path):
-                os.close(disk.open_temporary(os.path.dirname(os.path.realpath(path))))
+                _create_beside(Path(os.path.realpath(path)), path.suffix).unlink()
         except OSError as error:
             raise OptionError(f"{path} cannot be written ({error.strerror}). Choose another with {flag}.") from error
         return path
@@ -84,6 +82,12 @@ def _is_stream(path: Path) -> bool:
     return (path.exists() and not path.is_file()) or path.parts[:3] in (("/", "dev", "stdout"), ("/", "dev", "fd"))
 
 
+def _create_beside(target: Path, suffix: str) -> Path:
+    partial = target.with_name(f"{target.stem[:48]}.partial-{secrets.token_hex(3)}{suffix}")
+    partial.touch(exist_ok=False)
+    return partial
+
+
 @contextmanager
 def replacing(path: Path, keep_partial: bool = False) -> Iterator[Path]:
     """A name with the same suffix to write to. That file takes the place of `path` once the block has ended well."""
@@ -91,8 +95,7 @@ def replacing(path: Path, keep_partial: bool = False) -> Iterator[Path]:
         yield path
         return
     target = Path(os.path.realpath(path))
-    partial = target.with_name(f"{target.stem[:48]}.partial-{secrets.token_hex(3)}{path.suffix}")
-    partial.touch(exist_ok=False)
+    partial = _create_beside(target, path.suffix)
     try:
         if target.exists():
             shutil.copymode(target, partial)
