@@ -1,6 +1,7 @@
 """How quick and how right `plan` is, and what looking costs: `python -m benchmarks.insight`."""
 
 import argparse
+import os
 import subprocess
 import sys
 import time
@@ -48,12 +49,12 @@ def overhead(small: bool) -> Iterator[Row]:
     model = headrace.from_pretrained(models.smollm(small).folder, device="cpu", ram="150MB" if small else "1GB")
     step, handle = steps.decode(model, "cpu"), headrace.handle(model)
 
-    def timed(traced: bool) -> float:
+    def time_pass(traced: bool) -> float:
         with handle.trace() if traced else nullcontext():
             return timed(step)[0]
 
     # Neighbours are compared, each first in turn, so that drift cancels.
-    pairs = [{each: timed(each) for each in (at % 2 == 0, at % 2 == 1)} for at in range(4 if small else 30)]
+    pairs = [{traced: time_pass(traced) for traced in (at % 2 == 0, at % 2 == 1)} for at in range(4 if small else 30)]
     cost = median(pair[True] / pair[False] for pair in pairs) - 1
     yield "Tracing costs under 2%", f"{cost:+.1%}", cost < 0.02
 
@@ -83,6 +84,27 @@ def start_up() -> Iterator[Row]:
     command = [sys.executable, "-m", "headrace", "--help"]
     taken = median(timed(lambda: subprocess.run(command, check=True, capture_output=True))[0] for _ in range(7))
     yield "`headrace --help` answers in 0.3 s", f"{taken:.2f} s", taken <= 0.3
+
+    folder = str(models.smollm(small=True).folder)
+    jobs = [["run", folder, "Hello"], ["serve", folder, "--port=0"], ["plan", folder], ["doctor"], ["exec", __file__]]
+    for arguments in jobs if sys.platform != "win32" else ():  # Windows has no os.openpty.
+        taken = median(_until_sign_of_life(arguments) for _ in range(7))
+        yield f"`headrace {arguments[0]}` shows a sign of life in 0.3 s", f"{taken:.2f} s", taken <= 0.3
+
+
+def _until_sign_of_life(arguments: list[str]) -> float:
+    """The seconds until the command first writes to its terminal. It is ended then."""
+    screen, terminal = os.openpty()
+    began = time.perf_counter()
+    with subprocess.Popen([sys.executable, "-m", "headrace", *arguments], stderr=terminal) as process:
+        os.close(terminal)
+        shown = os.read(screen, 1000)
+        taken = time.perf_counter() - began
+        process.kill()
+    os.close(screen)
+    if b" ..." not in shown:
+        raise RuntimeError(f"headrace {arguments[0]} printed {shown!r}")
+    return taken
 
 
 def main() -> None:

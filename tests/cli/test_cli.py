@@ -93,14 +93,6 @@ def loads(monkeypatch):
 # Arguments and errors
 
 
-def test_help_does_not_import_torch():
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"], capture_output=True, text=True
-    )
-    assert result.returncode == 0 and re.search(r"^\s+run\s", result.stdout, re.MULTILINE)
-    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
-
-
 def test_only_the_options_given_are_passed_on(loads):
     assert refusal("m") == "headrace: [bold]\\x1b[2Jstop\n"
     refusal("m", "--ram", "1GB", "--keep", "a", "--keep", "b.*", "--no-pin-memory", "--blocks-to-swap", 0)

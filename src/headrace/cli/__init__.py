@@ -1,5 +1,7 @@
 """The command line: arguments in, printing out. Nothing here imports torch before a command needs it."""
 
+import gc
+
 import typer
 
 from headrace.cli.doctor import doctor
@@ -22,9 +24,17 @@ def headrace() -> None:
 
 
 def main() -> None:
+    # torch and transformers make half a million objects that last, and each full collection visits them all.
+    # Such collections would take a tenth of the start, and most of the exit.
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 200)
     try:
         app(prog_name="headrace", windows_expand_args=False)  # Or typer would expand * and $ in a prompt.
         return
+    except SystemExit:
+        gc.freeze()
+        raise
     except Handover as handover:
         script = handover.script
+    gc.set_threshold(young, middle, old)
     run_as_main(script)  # Not in the handler, or the script's errors would be chained to it.

@@ -20,6 +20,7 @@ def doctor(
     with terminal.plain_errors():
         if not (path := path.expanduser().absolute()).exists():
             raise OptionError(f"{path}: there is no such file or folder.")
+        terminal.starting("Checking this machine")
         from headrace.backends import resolve_device
         from headrace.insight.doctor import examine
 

@@ -13,7 +13,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import headrace
-from headrace.cli.terminal import plain_errors
+from headrace.cli.terminal import plain_errors, starting
 
 SETTINGS = {"allow_interspersed_args": False}
 """Whatever follows the script's name is the script's."""
@@ -47,6 +47,7 @@ def execute(
     # torch reads this when it is imported. Unlike the redirect's own fallback, it also covers backward passes.
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
     sys.argv = [str(script), *(args or ())]
+    starting(f"Starting {script}")
     with plain_errors():  # The script's own errors keep their tracebacks.
         _until_exit.enter_context(headrace.redirect_cuda(to))
     atexit.register(_until_exit.close)  # Not sooner: the script's threads and exit handlers may still be at work.

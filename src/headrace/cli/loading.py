@@ -9,6 +9,9 @@ from typer import Argument, Option
 import headrace
 from headrace.cli import bars, files, shared, terminal
 from headrace.errors import HeadraceError, OptionError
+from headrace.integrations.sources import refuse_absent
+from headrace.planning.sizes import parse_size
+from headrace.runtime import spellings
 
 _FOR_THE_TOKENIZER = ("revision", "subfolder", "config", "trust_remote_code")
 
@@ -40,7 +43,7 @@ class Loading:
     pin_memory: Annotated[bool | None, Option(help="Pin host memory for copies to the GPU.")] = None
     keep: Annotated[list[str] | None, Option(metavar="GLOB", help="Always on the device. Repeatable.")] = None
     stream: Annotated[list[str] | None, Option(metavar="GLOB", help="Never kept on the device. Repeatable.")] = None
-    blocks_to_swap: Annotated[int | None, Option(metavar="N", help="Stream this many repeated blocks.")] = None
+    blocks_to_swap: Annotated[int | None, Option(metavar="N", min=0, help="Stream this many repeated blocks.")] = None
     swap_io_components: Annotated[
         bool | None, Option("--swap-io-components", help="Also stream the parts outside the repeated blocks.")
     ] = None
@@ -60,6 +63,19 @@ class Loading:
     @property
     def source(self) -> str:
         return os.path.expanduser(self.model)
+
+    def check(self) -> None:
+        """Refuses what `from_pretrained` would, as far as that can be told without torch."""
+        given = self.arguments()
+        parse_size("ram", given.get("ram", "auto"))
+        for size in _values(spellings.split_by_gpu(given.get("vram", "auto"))):
+            parse_size("vram", size)
+        parse_size("headroom", given.get("headroom", "auto"), words=("auto",))
+        spellings.choice("reader", given.get("reader", "auto"), spellings.READERS)
+        for option in ("dtype", "storage_dtype"):
+            for dtype in _values(given.get(option)):
+                spellings.dtype_name(option, dtype)
+        refuse_absent(self.source)
 
     def arguments(self) -> dict[str, Any]:
         """For `from_pretrained` or `plan`: only what the user gave."""
@@ -128,6 +144,10 @@ class Additions:
 
 def is_pipeline(model: Any) -> bool:
     return not hasattr(model, "forward")
+
+
+def _values(one_or_by_name: Any) -> list[Any]:
+    return list(one_or_by_name.values()) if isinstance(one_or_by_name, dict) else [one_or_by_name]
 
 
 def _dtypes(flag: str, texts: list[str] | None) -> str | dict[str, str] | None:

@@ -8,6 +8,7 @@ from typer import Option
 import headrace
 from headrace.cli import bars, shared, terminal
 from headrace.cli.loading import Loading
+from headrace.planning.sizes import parse_speed
 
 
 @shared.with_groups
@@ -19,7 +20,10 @@ def plan(
 ) -> None:
     """Say whether a model fits and how fast it can be, from its headers alone."""
     with terminal.plain_errors():
-        options = loading.arguments() | shared.given(disk_speed=disk_speed, bus_speed=bus_speed)
+        loading.check()
+        given = shared.given(disk_speed=disk_speed, bus_speed=bus_speed)
+        speeds = {option: parse_speed(option, text) for option, text in given.items()}
+        terminal.starting(f"Reading the headers of {loading.model}")
         with bars.only_downloads():
-            forecast = headrace.plan(loading.source, **options)
+            forecast = headrace.plan(loading.source, **loading.arguments() | speeds)
         terminal.out(f"{json.dumps(forecast.to_dict(), indent=2) if as_json else forecast}\n")

@@ -41,7 +41,7 @@ def run(
 ) -> None:
     """Run a language model or a diffusion pipeline within a memory budget."""
     with terminal.plain_errors(), ranks.joined(loading.device) as team:
-        # All that can be judged without the model comes before its download.
+        # All that can be judged without the model comes before its download, and before torch is imported.
         if prompts is not None and prompt is not None:
             raise OptionError("Give either a PROMPT or --prompts, not both.")
         if prompts is None:
@@ -54,6 +54,7 @@ def run(
             models=[*loading.sources(), *additions.sources()],
         )
         output_path, report_path = _outputs(inputs, output, report) if team.leads else (None, None)
+        loading.check()
         session = Session(
             prompt=None if prompt is None else team.agree(lambda: _prompt(prompt)),
             prompts=None if prompts is None else team.agree(lambda: files.read_prompts(prompts)),
@@ -69,6 +70,7 @@ def run(
         text.sound_file()
         draw.check(session, picture)
 
+        terminal.starting(f"Loading {loading.model}")
         model = loading.load(**additions.arguments(), **team.options)
         if is_pipeline(model):
             shared.refuse(vars(text), f"language models, and {loading.model} is a diffusion pipeline")

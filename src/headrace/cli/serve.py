@@ -9,6 +9,7 @@ from typer import Option
 from headrace.cli import shared, terminal
 from headrace.cli.loading import Additions, Loading, is_pipeline
 from headrace.errors import OptionError
+from headrace.planning.sizes import parse_size
 
 
 @shared.with_groups
@@ -26,13 +27,13 @@ def serve(
 ) -> None:
     """Answer OpenAI's API with a language model or a diffusion pipeline, within a memory budget."""
     with terminal.plain_errors():
-        from headrace.planning.sizes import parse_size
-
+        loading.check()
         additions.loras()
         parse_size("cache", cache or "auto", words=("auto",))
         if api_key is not None and not (api_key := api_key.strip()):
             raise OptionError("--api-key is empty. Give a long random one.")
         with _listen(host, port, has_key=api_key is not None) as listener:
+            terminal.starting(f"Loading {loading.model}")
             from headrace.server.service import Service
 
             model = loading.load(**additions.arguments())

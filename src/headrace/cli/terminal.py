@@ -44,6 +44,12 @@ def note(line: str) -> None:
     _write(sys.stderr, line + "\n")
 
 
+def starting(work: str) -> None:
+    """A sign of life before torch is imported, which takes seconds. Only for a person: a log or a pipe gets none."""
+    if sys.stderr.isatty():
+        note(f"{work} ...")
+
+
 def aside(text: str) -> None:
     """Shown at once, but no part of the result."""
     _write(sys.stderr, text)
