@@ -9,7 +9,7 @@ import torch
 import transformers
 from cli.test_cli import PLAIN_TEMPLATE, letter_tokenizer, tiny_model
 from gguf_files.edit import edited
-from helpers import save
+from helpers import Net, save
 from integrations.test_formats import WAN_NAMES
 from quantization.test_packed import scaled_state, write_gguf
 from tiny_pipelines import tokenizer
@@ -92,6 +92,7 @@ BUILDERS = {
     "wan-fp8.safetensors": wan_in_fp8,
     "umt5-Q8_0.gguf": umt5_in_gguf,
     "google/ddpm-cifar10-32": ddpm,
+    "weights.safetensors": lambda path: save(Net(), path),
     "questions.txt": text("What is the capital of France?\nWhy is the sky blue?\n"),
     "train.py": text("import torch\nprint(torch.ones(1).cuda())\n"),
     "examples": lambda path: shutil.copytree(Path(__file__).parents[1] / "examples", path),

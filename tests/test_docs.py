@@ -40,11 +40,15 @@ COMMANDS_NOT_RUN = {
     "torchrun ": "it starts several processes, and has tests of its own",
 }
 OUTCOMES = {
-    "README.md": lambda names, printed: names["tokens"].shape == (1, 9),
+    "README.md": lambda names, printed: (
+        names["tokens"].shape == (1, names["inputs"].input_ids.shape[1] + 8)
+        and len(names["frames"]) > 1
+        and headrace.handle(names["net"])
+    ),
     "llms.md": lambda names, printed: len(Path("answers.jsonl").read_text().splitlines()) == 2,
     "diffusion.md": lambda names, printed: len(names["frames"]) > 1 and names["frames"].std() > 0,
     "modules.md": lambda names, printed: "A pass reads" in printed and headrace.handle(names["net"]) is None,
-    "insight.md": lambda names, printed: "<svg" in Path("run.html").read_text("utf-8"),
+    "memory.md": lambda names, printed: "<svg" in Path("run.html").read_text("utf-8"),
     "redirect.md": lambda names, printed: names["model"].head.weight.device.type == names["device"].type,
 }
 """What is true after a page, besides what is checked of every example."""
@@ -141,7 +145,14 @@ def test_a_wrong_example_fails(run_page, text, cause):
     assert cause in str(caught.value)
 
 
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_between_pages_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+    for page in (*PAGES, ROOT / "CHANGELOG.md", ROOT / "benchmarks" / "README.md"):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{page.name}: {file}#{anchor}"
