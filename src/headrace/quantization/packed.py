@@ -128,9 +128,13 @@ _HALVES = {
 }
 
 
+def halves_format(dtype: torch.dtype) -> Format:
+    return next(format for format, stored in _HALVES.items() if stored == dtype)
+
+
 def from_halves(source: Source, dtype: torch.dtype) -> Packed:
     """16-bit values, which stay so however wide the model computes."""
-    return Packed([source], next(format for format, stored in _HALVES.items() if stored == dtype), 1)
+    return Packed([source], halves_format(dtype), 1)
 
 
 class _Part(Source):

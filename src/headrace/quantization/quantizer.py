@@ -38,6 +38,8 @@ def row_bytes(columns: int, storage: torch.dtype) -> int:
 class Quantized(ByRows):
     """The packed bytes of rows of `stored` elements, which are rounded to `dtype` and then to `storage`."""
 
+    packed = False  # These are the bytes to hold, also where the elements come from another packed format.
+
     def __init__(self, source: Source, stored: torch.dtype, dtype: torch.dtype, columns: int, storage: torch.dtype):
         line = columns * stored.itemsize
         super().__init__([source], [(line, 1)], torch.uint8, source.nbytes // line, row_bytes(columns, storage))

@@ -118,7 +118,7 @@ def build(
         raise CheckpointError(f"{checkpoint.path}: {cls.__name__} has no place for {some(unused)}. {PASS_CONFIG}")
     values = quantization.codes_for(model, stand_ins, checkpoint.path)
     model.name_or_path = model.config.name_or_path = repository.name
-    return model, Match(values, sorted(info["missing_keys"]), sorted(info["unexpected_keys"]))
+    return model, Match(values, sorted(info["missing_keys"]), sorted(info["unexpected_keys"]), state)
 
 
 @contextmanager

@@ -40,6 +40,8 @@ class Store:
         self.streaming = self.prefetching = False
         """Whether the plan has any ring, and whether it has one for blocks in their order."""
         self.stale = False
+        self.is_between_passes = False
+        """Whether a draft is borrowing resident weights, which says nothing about the order of a pass."""
         self.together = 0
         """The most ring that was seen to be needed at one time."""
         self.used_whole: weakref.WeakSet[LazyStorage] = weakref.WeakSet()
@@ -181,6 +183,8 @@ class Store:
             return self.tiers.scratch(nbytes)
 
     def fetch(self, storage: LazyStorage) -> None:
+        if self.is_between_passes and storage.state is State.RESIDENT and not storage.table:
+            return
         weight = self._weights[storage]
         block, is_absent = self.blocks[weight.block], storage.data is None
         if block.is_partial:

@@ -38,6 +38,8 @@ class Match:
     """New values, by the identity of the module's tensors."""
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
+    checkpoint: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """All of a transformers model's, with the tensors that it has no place for, such as a prediction head's."""
 
     def include(self, component: str, other: "Match") -> None:
         self.values.update(other.values)
