@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -32,8 +33,8 @@ def from_pretrained(source: str | os.PathLike[str], *, draft: Any = None, **kwar
     """Load a model from the hub, a folder or a file, without ever holding more than the budget.
 
     Returns the ordinary model that its config names. Takes the options of `offload`, `model_class`, and the
-    arguments of the library's own loader, such as `revision` and `token`. `draft` is a small language model, by name,
-    folder or loaded, that `generate` uses for speculative decoding. It stays in memory, inside the same budget.
+    arguments of the library's own loader, such as `revision` and `token`. `draft` makes `generate` use speculative
+    decoding, inside the same budget: "lookup", "self", "mtp", or a small language model by name, folder or loaded.
     Under torchrun, `tp_plan="auto"` splits a transformers model, and each rank has the budget for its own shard.
     """
     if _splits(kwargs):
@@ -42,15 +43,14 @@ def from_pretrained(source: str | os.PathLike[str], *, draft: Any = None, **kwar
         kwargs["device"] = ranks.join(kwargs.get("device"))
     options = _take_options(kwargs)
     with torch.inference_mode(False):
-        if draft is not None:
-            from headrace.integrations.transformers import drafts
+        if draft is None:
+            loaded = pretrained.load(source, options, kwargs)
+            result = attach(targets.roots_of(loaded.model), loaded.options, loaded.match.values)
+        else:
+            from headrace.integrations.transformers.drafting import loading as drafts
 
-            draft = drafts.load(draft, source, options, kwargs)
-        loaded = pretrained.load(source, options, kwargs)
-    if draft is None:
-        result = attach(targets.roots_of(loaded.model), loaded.options, loaded.match.values)
-    else:
-        result = drafts.attach_with(draft, loaded)
+            with drafts.find(draft, source, options, kwargs) as found:
+                result = drafts.attach_with(found, loaded := pretrained.load(source, options, kwargs))
     if options.fused:
         _speed_up_packed(targets.roots_of(loaded.model))
     result.missing_keys, result.unexpected_keys = loaded.match.missing, loaded.match.unexpected
@@ -72,8 +72,7 @@ def plan(source: str | os.PathLike[str], *, disk_speed: Any = None, bus_speed: A
     Only configs and headers are read, also from the hub. Budgets are taken at their word, so they may be another
     machine's, and a `vram` plans for a GPU also where there is none. Speeds are measured, unless given as "3.5GB/s".
     """
-    if kwargs.pop("draft", None) is not None:
-        raise OptionError("plan() takes no draft=. A draft stays in memory, so take its size off the budget.")
+    draft = kwargs.pop("draft", None)
     if _splits(kwargs):
         raise OptionError("plan() is for one process. Load the model on its ranks, and print each handle's plan.")
     speeds = parse_speeds(disk=disk_speed, bus=bus_speed)
@@ -88,11 +87,20 @@ def plan(source: str | os.PathLike[str], *, disk_speed: Any = None, bus_speed: A
     options = _take_options(kwargs)
     if absent_gpu and not (options.vram.nbytes or options.vram.word == "min"):
         raise OptionError("There is no GPU here to ask for its memory. Give vram= as a size, such as '8GB'.")
-    with torch.inference_mode(False), dry_run.load(source, options, kwargs) as (loaded, future_home):
-        roots = targets.roots_of(loaded.model)
+    with torch.inference_mode(False), ExitStack() as stack:
+        if draft is not None:
+            from headrace.integrations.transformers.drafting import loading as drafts
+
+            found = stack.enter_context(drafts.find(draft, source, options, kwargs, is_dry=True))
+        loaded, future_home = stack.enter_context(dry_run.load(source, options, kwargs))
+        roots, options, values = targets.roots_of(loaded.model), loaded.options, loaded.match.values
+        if draft is not None:
+            pair = drafts.pair_up(found, loaded, absent_gpu)
+            roots, options, values = pair.roots, pair.options, pair.values
+            stack.enter_context(pair.explaining_budgets())
         shares = dry_run.expert_shares(roots)
-        preview = partial(Preview, roots, values=loaded.match.values, expert_shares=shares, absent_gpu=absent_gpu)
-        return forecast(preview, loaded.options, speeds, future_home)
+        preview = partial(Preview, roots, values=values, expert_shares=shares, absent_gpu=absent_gpu)
+        return forecast(preview, options, speeds, future_home)
 
 
 def _splits(kwargs: dict[str, Any]) -> bool:

@@ -71,7 +71,8 @@ def test_a_batch_is_bounded_in_prompts_and_in_tokens():
 def test_a_chat_with_a_draft_says_the_same(tmp_path):
     common = (save(tmp_path / "big", tiny_model(), PLAIN_TEMPLATE), "--max-new-tokens", 12)
     draft = save(tmp_path / "small", tiny_model(num_hidden_layers=1))
-    assert answer(*common, "--draft", draft, stdin="hi\nmore") == answer(*common, stdin="hi\nmore")
+    expected = answer(*common, stdin="hi\nmore")
+    assert [answer(*common, "--draft", kind, stdin="hi\nmore") for kind in (draft, "lookup")] == [expected] * 2
 
 
 def test_a_report_is_written(tmp_path):

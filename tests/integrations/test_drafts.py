@@ -4,18 +4,26 @@ import copy
 import gc
 import inspect
 import pickle
+import random
 import weakref
+from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers
 from helpers import budgets, same, size_of
+from safetensors.torch import load_file, save_file
+from server.serving import LINEAR, tiny
 
 import headrace
-from headrace.integrations.transformers.pacing import Pace, Round
+from headrace.integrations.transformers.drafting.generate import REPEATABLE
+from headrace.integrations.transformers.drafting.lookup import longest_match
+from headrace.integrations.transformers.drafting.pacing import GRADES, REMEMBERED, Pace, Round
 
 SIZES = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
 IDS = torch.tensor([[1, 5, 9, 3]])
+FIXED = {"num_assistant_tokens": 4}
 
 
 def llama(layers, **config):
@@ -60,13 +68,12 @@ def passes(model, *args, **kwargs):
         return model.generate(*args, **{"max_new_tokens": 24} | kwargs), len(calls)
 
 
-@pytest.mark.parametrize("loaded", [False, True])
-def test_generate_drafts_inside_the_budget(device, load, plain, folder, loaded):
+@pytest.mark.parametrize("kind", ["folder", "loaded", "self", "lookup"])
+def test_generate_drafts_inside_the_budget(device, load, plain, folder, kind):
     small = transformers.LlamaForCausalLM.from_pretrained(folder / "small")
-    expected = plain.generate(IDS, max_new_tokens=24, assistant_model=small)
-    model = load(small) if loaded else load()
-    tokens, count = passes(model, IDS.to(device))
-    same(tokens.cpu(), expected)
+    model = load({"folder": folder / "small", "loaded": small}.get(kind, kind))
+    tokens, count = passes(model, IDS.to(device), **REPEATABLE)
+    same(tokens.cpu(), plain.generate(IDS, max_new_tokens=24))
     assert count < 24
     stats = headrace.handle(model).stats()
     assert max(stats.peak_ram_bytes, stats.peak_vram_bytes) <= size_of(plain) // 2
@@ -83,6 +90,7 @@ def test_generate_drafts_inside_the_budget(device, load, plain, folder, loaded):
         {"input_ids": IDS, "cache_implementation": "static"},
         {"input_ids": IDS, "assistant_model": None},
         {"input_ids": IDS, "generation_config": transformers.GenerationConfig(num_beams=2)},
+        {"input_ids": IDS, "attention_mask": torch.tensor([[0, 1, 1, 1]])},
         {"inputs_embeds": torch.ones(1, 3, 128)},
     ],
 )
@@ -92,20 +100,171 @@ def test_a_call_that_cannot_be_assisted_runs_without_the_draft(load, plain, argu
     assert count == 6
 
 
-def test_a_cache_is_continued(load, plain):
-    model = load()
-    first = model.generate(IDS, max_new_tokens=5, return_dict_in_generate=True)
-    cache = {name: value for name, value in first.items() if name != "sequences"}
-    same(model.generate(first.sequences, max_new_tokens=5, **cache), plain.generate(IDS, max_new_tokens=10))
+class Witness:
+    """A logits processor, a stopping criterion and a streamer, which note all that they are shown."""
+
+    def __init__(self):
+        self.seen = []
+
+    def process(self, input_ids, scores):
+        self.seen.append(("process", input_ids.tolist()))
+        return scores.index_fill(1, torch.tensor([len(self.seen) % 64]), -torch.inf)
+
+    def stop(self, input_ids, scores, **_):
+        self.seen.append(("stop", input_ids.tolist(), len(scores)))
+        return torch.tensor([input_ids.shape[1] == 21])
+
+    def put(self, tokens):
+        self.seen.append(("put", tokens.tolist()))
+
+    def end(self):
+        self.seen.append("end")
 
 
-def test_a_fixed_length_makes_sampling_repeatable(load):
-    model, samples = load(), []
-    for _ in range(2):
+def test_a_sampled_call_goes_just_as_without_a_draft_and_its_cache_is_continued(load, plain):
+    def run(model):
         torch.manual_seed(1)
-        samples.append(passes(model, IDS, do_sample=True, temperature=3.0, num_assistant_tokens=3))
-    same(*samples)
-    assert 6 <= samples[0][1] < 24
+        witness, settings = Witness(), {"do_sample": True, "temperature": 9.0, "top_p": 0.9, "repetition_penalty": 1.1}
+        hooks = {"logits_processor": [witness.process], "stopping_criteria": [witness.stop], "streamer": witness}
+        output, count = passes(
+            model, IDS, **settings, **hooks, **FIXED, output_scores=True, return_dict_in_generate=True
+        )
+        cache = {name: value for name, value in output.items() if name not in ("sequences", "scores")}
+        more, later = passes(model, output.sequences, **settings, **cache, **FIXED, max_new_tokens=8)
+        return (witness.seen, more.tolist()), torch.cat(output.scores), count + later
+
+    (got, scores, count), (expected, plain_scores, plain_count) = run(load("self")), run(plain)
+    assert got == expected and count < plain_count / 2
+    torch.testing.assert_close(scores, plain_scores, atol=1e-3, rtol=1e-3)
+
+
+def copied_bytes(model):
+    return headrace.handle(model).plan.bytes_by_tier("draft")["ram"]
+
+
+def test_the_copy_follows_the_budget(load, plain, folder, caplog):
+    model, expected = load("self", ram=2 * size_of(plain)), plain.generate(IDS, max_new_tokens=6)
+    with pytest.raises(headrace.BudgetError, match="includes the draft") as refusal:
+        load("self", ram=size_of(plain) // 8)
+    least, sizes, counts = refusal.value.minimum, [], []
+    for budget in (2 * size_of(plain), least * 7 // 8, least, size_of(plain) * 3 // 4, 2 * size_of(plain)):
+        headrace.handle(model).resize(ram=budget)
+        tokens, count = passes(model, IDS, max_new_tokens=6, **FIXED)
+        same(tokens, expected)
+        sizes.append(copied_bytes(model))
+        counts.append(count)
+    assert sizes[2] > sizes[3] > 0 == sizes[0] == sizes[1] == sizes[4] and "The draft rests" in caplog.text
+    assert [count < 6 for count in counts] == [False, False, True, True, False]
+
+
+def test_a_plan_counts_the_draft(load, plain, folder):
+    for draft in ("self", folder / "small"):
+        forecast = headrace.plan(folder / "big", draft=draft, ram=size_of(plain) // 2, device="cpu", disk_speed="1GB/s")
+        assert forecast.bytes_by_tier("draft")["ram"] == copied_bytes(load(draft)) > 0
+
+
+def test_guessing_reads_nothing(load):
+    model = load("self")
+    model.generate(IDS, max_new_tokens=3, **FIXED)
+    handle = headrace.handle(model)
+    before, (_, count) = handle.stats().bytes_read, passes(model, IDS, **FIXED)
+    assert handle.stats().bytes_read - before < (count + 1) * 1.05 * handle.plan.disk_bytes_per_pass
+
+
+def test_the_copy_follows_edits_and_adapters(load, plain):
+    def changed(model):
+        with torch.no_grad():
+            for layer in model.model.layers:
+                layer.mlp.down_proj.weight.mul_(-3)
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
+
+    model = load("self")
+    model.generate(IDS, max_new_tokens=3)
+    wrapped = changed(model)
+    with model.register_forward_hook(lambda *_: calls.append(1)), torch.no_grad():
+        calls = []
+        tokens = wrapped.generate(IDS, max_new_tokens=16, **FIXED)
+    same(tokens, changed(copy.deepcopy(plain)).generate(IDS, max_new_tokens=16))
+    assert len(calls) <= 8
+
+
+def test_a_copy_is_made_of_eight_bits_but_not_of_four(load, plain):
+    options = {"ram": size_of(plain) // 4, "storage_dtype": "int8"}
+    tokens, count = passes(load("self", **options), IDS, max_new_tokens=8, **FIXED)
+    same(tokens, load(None, **options).generate(IDS, max_new_tokens=8))
+    assert count < 8
+    with pytest.raises(headrace.OptionError, match="so few bits"):
+        load("self", ram=size_of(plain) // 8, storage_dtype="int4")
+
+
+RECURRENT = LINEAR | {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.1}
+rolls_back = pytest.mark.skipif(
+    not hasattr(transformers.Cache, "get_recurrent_states_to_keep"), reason="This transformers cannot."
+)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        pytest.param("Qwen3_5", RECURRENT, marks=rolls_back),
+        ("Mistral", {"sliding_window": 3, "hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.1}),
+    ],
+)
+def test_rejected_tokens_leave_no_trace_in_a_state(tmp_path, kind, config):
+    (plain := tiny(kind, **config)).save_pretrained(tmp_path)
+    model = headrace.from_pretrained(tmp_path, draft="self", ram="min", device="cpu")
+    settings = {"max_new_tokens": 20, "output_logits": True, "return_dict_in_generate": True}
+    output, count = passes(model, IDS, **settings, **FIXED)
+    torch.testing.assert_close(output.logits, plain.generate(IDS, **settings).logits, atol=1e-3, rtol=1e-3)
+    assert 5 < count < 20
+
+
+@rolls_back
+def test_a_prediction_head_guesses_as_transformers_own_does(tmp_path):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "head_dim": 16}
+    longer = tiny("Glm4Moe", **experts, hidden_size=128, num_hidden_layers=3)
+    longer.save_pretrained(tmp_path)
+    longer.config.num_hidden_layers = 2
+    longer.config.save_pretrained(tmp_path)
+    layer, tensors = "model.layers.2.", load_file(tmp_path / "model.safetensors")
+    tensors |= {f"{layer}{name}.weight": torch.rand(128) for name in ("enorm", "hnorm", "shared_head.norm")}
+    save_file(tensors | {f"{layer}eh_proj.weight": torch.randn(128, 256)}, tmp_path / "model.safetensors")
+
+    def checked(model, **settings):
+        seen = []
+        with model.model.register_forward_pre_hook(lambda *call: seen.append(call[2]["input_ids"]), with_kwargs=True):
+            return model.generate(IDS, max_new_tokens=8, **settings), seen[:5]
+
+    with mock.patch.object(type(longer), "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2.*"]):
+        model = headrace.from_pretrained(tmp_path, draft="mtp", ram="min", device="cpu")
+        same(checked(model, num_assistant_tokens=1), checked(type(longer).from_pretrained(tmp_path), use_mtp=True))
+
+
+@rolls_back
+def test_the_head_of_qwen_3_5_is_found(tmp_path, load):
+    with pytest.raises(headrace.OptionError, match="no prediction head"):
+        load("mtp")
+    (plain := tiny("Qwen3_5", **RECURRENT)).save_pretrained(tmp_path)
+    with pytest.raises(headrace.OptionError, match="no prediction head"):
+        load("mtp", tmp_path)
+    head = {f"layers.0.{name}": value for name, value in plain.model.layers[1].state_dict().items()}
+    head |= {f"{name}.weight": torch.zeros(128) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    head["fc.weight"] = torch.eye(128, 256)
+    tensors = load_file(tmp_path / "model.safetensors") | {f"mtp.{name}": value for name, value in head.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    model = load("mtp", tmp_path, ram="min")
+    same(model.generate(IDS, max_new_tokens=6, **FIXED), plain.generate(IDS, max_new_tokens=6))
+    assert copied_bytes(model) >= sum(value.nbytes for value in head.values())
+
+
+def test_lookup_finds_the_latest_of_the_longest_matches():
+    chance = random.Random(0)
+    for _ in range(200):
+        tokens = [chance.randrange(3) for _ in range(chance.randrange(1, 20))]
+        runs = [(size, end) for end in range(len(tokens)) for size in range(1, end + 1)]
+        matches = [(size, end) for size, end in runs if tokens[end - size : end] == tokens[-size:]]
+        assert longest_match(tokens) == max(matches, default=(0, 0))[::-1]
 
 
 def test_stream_leaves_the_draft_alone(load, plain):
@@ -138,11 +297,11 @@ def test_deleting_the_model_frees_the_draft_too(load):
 
 def test_what_cannot_draft_is_refused_before_the_weights_are_needed(load, plain, tmp_path):
     plain.config.save_pretrained(tmp_path)
-    small = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 1}
+    small = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2}
     for draft, reason in [
         (llama(1, vocab_size=65), "vocabulary has 65"),
         (llama(1).model, "not a causal language model"),
-        (transformers.MambaForCausalLM(transformers.MambaConfig(**small)), "keeps a state"),
+        (transformers.RwkvForCausalLM(transformers.RwkvConfig(**small)), "keeps a state"),
         (True, "not a bool"),
     ]:
         with pytest.raises(headrace.HeadraceError, match=reason):
@@ -164,16 +323,27 @@ def test_another_tokenizer_of_the_same_size_is_refused(load, tmp_path):
 def test_a_draft_that_is_too_big_names_the_budget_that_works(load, folder):
     with pytest.raises(headrace.BudgetError, match="includes the draft") as refusal:
         load(folder / "big")
-    assert passes(load(folder / "big", ram=refusal.value.minimum), IDS, num_assistant_tokens=5)[1] == 4
+    assert passes(load(folder / "big", ram=refusal.value.minimum), IDS, num_assistant_tokens=5)[1] == 5
+
+
+def paced(acceptance, guess_seconds, check_seconds, per_token=0.0, rounds=3 * REMEMBERED):
+    """The number of guesses in each round, for a draft that is always sure, and right so often."""
+    pace, luck, lengths, grade = Pace(), random.Random(0), [], GRADES - 1
+    for _ in range(rounds):
+        length = 0
+        while length < 31 and not pace.needs_plain_pass and pace.worth_guessing(pace.chance(grade) ** length):
+            length += 1
+        accepted = next((at for at in range(length) if luck.random() > acceptance), length)
+        pace.record(Round([grade] * length, accepted, length and guess_seconds, check_seconds + per_token * length))
+        lengths.append(length)
+    return lengths[REMEMBERED:]
 
 
 def test_the_length_follows_cost_and_acceptance():
-    def length(check_seconds, accepted, per_token=0.0):
-        pace = Pace()
-        for drafted in [4, 6] * 10:
-            pace.record(Round([0.9] * drafted, accepted, 0.01 * drafted, check_seconds + per_token * drafted))
-        return next(count for count in range(1, 99) if not pace.worth_another([0.9] * count))
+    assert sum(paced(0.9, 0.01, 3.0)) > sum(paced(0.9, 0.01, 0.1)) > sum(paced(0.9, 0.01, 0.02)) > 0
+    assert sum(paced(0.9, 0.01, 0.3)) > sum(paced(0.5, 0.01, 0.3)) > sum(paced(0.1, 0.01, 0.3))
 
-    assert length(3.0, 3) > length(0.3, 3) > length(0.03, 3)
-    assert length(0.3, 3) > length(0.3, 1) > length(0.3, 0) == 1
-    assert length(0.3, 3) > length(0.05, 3, per_token=0.05)
+
+def test_a_draft_that_does_not_pay_stops_and_tries_again():
+    lengths = paced(0.7, 0.03, 0.1, per_token=0.08)  # As with experts, each token calls for more of the model.
+    assert 0 < sum(map(bool, lengths)) < len(lengths) / 10

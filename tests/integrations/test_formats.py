@@ -143,7 +143,7 @@ def test_bitsandbytes_folders(tmp_path, kind, width):
         for _ in range(2):
             same(logits(model, "cpu"), logits(plain, "cpu"))
     drafted = headrace.from_pretrained(tmp_path / "wide", device="cpu", draft=tmp_path / "packed")
-    same(logits(drafted._headrace_draft.model, "cpu"), logits(plain, "cpu"))
+    same(logits(drafted._headrace_draft.weights, "cpu"), logits(plain, "cpu"))
 
 
 def test_bin_folders_and_storage_dtype(device, tmp_path):

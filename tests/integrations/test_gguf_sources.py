@@ -138,7 +138,7 @@ def test_offline_a_cache_that_transformers_filled_is_enough(hub, tmp_path):
 def test_a_gguf_model_takes_a_draft_and_is_one(tmp_path):
     big, small = (edited(name, tmp_path / name, VOCABULARY) for name in ("qwen3_moe", "qwen3"))
     model, calls = load(big, draft=small), []
-    model._headrace_draft.model.register_forward_hook(lambda *_: calls.append(1))
+    model._headrace_draft.weights.register_forward_hook(lambda *_: calls.append(1))
     options = {"max_new_tokens": 6, "do_sample": False}
     assert torch.equal(model.generate(make.IDS, **options), load(big).generate(make.IDS, **options)) and calls
     with pytest.raises(OptionError, match="another vocabulary"):

@@ -15,7 +15,8 @@ import headrace
 from headrace.generation import memory as memory_module
 from headrace.generation.costs import Costs
 from headrace.generation.memory import Memory, MemoryFullError
-from headrace.server import batch, products, ragged
+from headrace.integrations.transformers import dense_products
+from headrace.server import batch, ragged
 from headrace.server.ragged import History, Ragged, Span
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
@@ -175,12 +176,28 @@ def test_the_weights_give_way_before_the_cache_grows_and_come_back(tmp_path, mon
     assert handle.plan.budgets["ram"] == 40 * 10**6
 
 
-def test_products_in_float32_are_as_near_the_truth_as_torch_s_own(monkeypatch):
-    monkeypatch.setattr(products, "TILE_ELEMENTS", 1)
+def test_dense_products_by_the_kernels_are_as_near_the_truth_as_torch_s_own(monkeypatch):
+    monkeypatch.setattr(dense_products, "SMALLEST_WEIGHT", 1)
     layer, x = torch.nn.Linear(512, 150).bfloat16(), torch.randn(1, 9, 512).bfloat16()
     with torch.no_grad():
         truth, own = torch.nn.functional.linear(x.double(), layer.weight.double(), layer.bias.double()), layer(x)
         headrace.offload(layer, ram="min", device="cpu")
-        with products.InFloat32():
+        with dense_products.ByKernels():
             ours = layer(x)
     assert ours.dtype == own.dtype and (ours - truth).norm() <= 1.01 * (own - truth).norm()
+
+
+def test_a_request_that_is_alone_uses_the_draft_and_the_cached_prefix(tmp_path):
+    (original := tiny(hidden_size=128, intermediate_size=256, initializer_range=0.05)).save_pretrained(tmp_path)
+    model = headrace.from_pretrained(tmp_path, draft="self", ram="min", device="cpu")
+    torch.manual_seed(3)
+    sampled = plain(original, "a mill", 24, do_sample=True)
+    with serving(model) as served, ThreadPoolExecutor(2) as pool, paused(model) as (gate, sizes):
+        pair = [pool.submit(served.text, prompt) for prompt in ("ab", "cd")]
+        until(lambda: sum(served.service.scheduler.load().values()) == 2)
+        gate.set()
+        assert [answer.result() for answer in pair] == [plain(original, "ab"), plain(original, "cd")]
+        sizes.clear()
+        assert served.text("a mill", 24, temperature=1, seed=3) == sampled and len(sizes) < 12
+        again = served.complete("a mill")
+        assert again.choices[0].text == plain(original, "a mill") and again.usage.prompt_tokens_details.cached_tokens

@@ -15,6 +15,13 @@ from headrace.runtime import spellings
 
 _FOR_THE_TOKENIZER = ("revision", "subfolder", "config", "trust_remote_code")
 
+Draft = Annotated[
+    str | None,
+    Option(
+        metavar="KIND_OR_MODEL", help="Language models: speculative decoding by lookup, self, mtp or a small model."
+    ),
+]
+
 
 @dataclass
 class Loading:
@@ -121,9 +128,7 @@ class Additions:
     lora: Annotated[list[str] | None, Option(metavar="[COMPONENT=]FILE[:SCALE]", help="Apply a LoRA. Repeatable.")] = (
         None
     )
-    draft: Annotated[
-        str | None, Option(metavar="MODEL", help="Language models: a small one that drafts tokens for it to check.")
-    ] = None
+    draft: Draft = None
 
     def loras(self) -> list[files.Lora]:
         return [files.parse_lora(text) for text in self.lora or ()]

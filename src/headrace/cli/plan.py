@@ -7,13 +7,14 @@ from typer import Option
 
 import headrace
 from headrace.cli import bars, shared, terminal
-from headrace.cli.loading import Loading
+from headrace.cli.loading import Additions, Draft, Loading
 from headrace.planning.sizes import parse_speed
 
 
 @shared.with_groups
 def plan(
     loading: Loading,
+    draft: Draft = None,
     disk_speed: Annotated[str | None, Option(metavar="SPEED", help="Such as 3.5GB/s. Measured unless given.")] = None,
     bus_speed: Annotated[str | None, Option(metavar="SPEED", help="From RAM to the GPU, as for --disk-speed.")] = None,
     as_json: shared.Json = False,
@@ -25,5 +26,7 @@ def plan(
         speeds = {option: parse_speed(option, text) for option, text in given.items()}
         terminal.starting(f"Reading the headers of {loading.model}")
         with bars.only_downloads():
-            forecast = headrace.plan(loading.source, **loading.arguments() | speeds)
+            forecast = headrace.plan(
+                loading.source, **loading.arguments() | Additions(draft=draft).arguments() | speeds
+            )
         terminal.out(f"{json.dumps(forecast.to_dict(), indent=2) if as_json else forecast}\n")

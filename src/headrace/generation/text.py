@@ -19,9 +19,8 @@ from headrace.generation.prompts import (
 )
 from headrace.generation.replies import Piece, joined, reply_to
 from headrace.generation.writer import Listener, Writer
-from headrace.integrations.transformers.assisted import has_draft
-
-SEEDED_DRAFT_LENGTH = 4
+from headrace.integrations.transformers.drafting.generate import REPEATABLE
+from headrace.integrations.transformers.drafting.speculation import draft_of
 
 
 def check_writes_text(model: Any, inputs: Sequence[str] = ("input_ids",)) -> None:
@@ -36,8 +35,8 @@ def seed(model: Any, number: int | None) -> None:
     """Comes after the adapters, since adding one draws random numbers."""
     if number is not None:
         torch.manual_seed(number)
-        if has_draft(model):  # A length that follows the clock would use the random numbers differently each time.
-            model.generation_config.num_assistant_tokens = SEEDED_DRAFT_LENGTH
+        if draft_of(model):
+            model.generation_config.update(**REPEATABLE)
 
 
 def configure(model: Any, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from headrace.errors import HeadraceError, OptionError
 from headrace.generation.memory import Memory, MemoryFullError
 from headrace.generation.prompts import Prompt
 from headrace.generation.states import KeptCache
-from headrace.integrations.transformers.assisted import has_draft
 
 GREEDY = {"do_sample": False, "temperature": None, "top_p": None, "top_k": None, "min_p": None}
 AHEAD = 256
@@ -22,7 +21,7 @@ AHEAD = 256
 UNSETTLED = 16
 """The next turn may differ in so many of a prompt's last tokens: templates rewrite how an answer was opened."""
 
-_ONE_PASS = GREEDY | {"max_new_tokens": 1, "min_new_tokens": None, "stop_strings": None, "assistant_model": None}
+_ONE_PASS = GREEDY | {"max_new_tokens": 1, "min_new_tokens": None, "stop_strings": None}
 _OWN_CACHE = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "token_healing", "guidance_scale")
 """Settings with which `generate` cannot go on from a cache."""
 
@@ -94,8 +93,7 @@ class Writer:
             and setting("use_cache") is not False
             and not (settings.get("cache_implementation") or any(map(setting, _OWN_CACHE)))
             and len(tokens) + limit <= self._costs.stable_length
-            # Assisted generation takes no cache, and gives way if the prompt is too long for one pass.
-            and (len(tokens) > self._memory.chunk(len(tokens)) or (self._remembers and not has_draft(model)))
+            and (len(tokens) > self._memory.chunk(len(tokens)) or self._remembers)
             and self._most_at_once > 0
         )
         for module in (model, model.base_model):  # Qwen's vision models keep the last image's shift of positions.

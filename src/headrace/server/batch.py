@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from headrace.generation.memory import Memory, MemoryFullError
-from headrace.server import products
+from headrace.integrations.transformers import dense_products
+from headrace.integrations.transformers.drafting.contexts import MOST_GUESSES
+from headrace.integrations.transformers.drafting.speculation import Speculation, draft_of
 from headrace.server.jobs import Abandoned, Job, TextJob
-from headrace.server.ragged import SCORE_BYTES, History, Ragged, Span
+from headrace.server.ragged import SCORE_BYTES, History, HistoryContext, Ragged, Span
 
 MOST_RUNNING = 64
 BESIDE_ANSWERS = 512
@@ -30,7 +32,9 @@ class Batch:
         serving: Callable[[Sequence[Job]], AbstractContextManager[None]],
     ) -> None:
         self._ragged, self._memory, self._serving = ragged, memory, serving
-        self._converts = products.are_slow(model)
+        self._model, self._draft = model, draft_of(model)
+        self._speculations: dict[TextJob, Speculation] = {}
+        self._uses_kernels = dense_products.are_slow(model)
         self._most_in_pass = max((memory.pass_bytes - SCORE_BYTES) // memory.costs.per_token, 2 * MOST_RUNNING)
         self.most_tokens = min(memory.limit // ragged.token_bytes, memory.costs.stable_length)
         """Of one request, answer included."""
@@ -52,15 +56,20 @@ class Batch:
         for job in [job for job in self.running if job.is_over]:
             self._memory.release(job, keep=self.running.pop(job))
         self.waiting = deque(job for job in self.waiting if not job.is_over)
+        self._speculations = {job: own for job, own in self._speculations.items() if job in self.running}
+
+    def _needed(self, job: TextJob) -> int:
+        """The room in its history for its next pass."""
+        return min(len(job.tokens) + (MOST_GUESSES if self._draft else 0), len(job.prompt.tokens) + job.limit)
 
     def _capacity(self, job: TextJob) -> int:
-        length = len(job.tokens)
+        length = self._needed(job)
         return min(length + max(length // 16, 32), len(job.prompt.tokens) + job.limit)
 
     def _grow(self) -> None:
         """When the cache is full, the newest request steps back. It goes on later, from what is left of its prefix."""
         for job in list(self.running):
-            while job in self.running and len(job.tokens) > self.running[job].capacity:
+            while job in self.running and self._needed(job) > self.running[job].capacity:
                 try:
                     self._memory.claim(job, self._capacity(job) * self._ragged.token_bytes)
                     self.running[job].resize(self._capacity(job))
@@ -118,10 +127,12 @@ class Batch:
 
     def _run(self, spans: dict[TextJob, Span]) -> None:
         count = sum(len(span.tokens) for span in spans.values())
-        converts = self._converts and count >= products.FEWEST_ROWS and (len(spans) > 1 or count > EXACT_TOKENS)
+        uses_kernels = self._uses_kernels and (len(spans) > 1 or count > EXACT_TOKENS)
         try:
             self._memory.expect(count * self._memory.costs.per_token + min(SCORE_BYTES, self._memory.pass_bytes))
-            with self._serving(list(spans)), products.InFloat32() if converts else nullcontext():
+            if self._speculate(spans):
+                return
+            with self._serving(list(spans)), dense_products.ByKernels() if uses_kernels else nullcontext():
                 logits = self._ragged.run(list(spans.values()))
         except Abandoned:
             return
@@ -135,6 +146,24 @@ class Batch:
             return
         for job, span in spans.items():  # Only the request that is at fault is to fail.
             self._run({job: span})
+
+    def _speculate(self, spans: dict[TextJob, Span]) -> bool:
+        """Runs the pass with a draft, if it is for the only request and gets to the end of its prompt."""
+        job, span = next(iter(spans.items()))
+        if self._draft is None or len(self.running) > 1 or span.start + len(span.tokens) < len(job.tokens):
+            return False
+        if job not in self._speculations:
+            choosing, repeatable = job.sampling.for_draft(), job.sampling.is_seeded
+            self._speculations[job] = Speculation(self._model, self._draft, choosing, repeatable=repeatable)
+
+        def choose(logits: torch.Tensor) -> bool:
+            job.accept(job.sampling.choose(logits, job.tokens, len(job.prompt.tokens)))
+            return job.is_over
+
+        context, room = HistoryContext(self._ragged, span.history), job.limit - job.written - 1
+        with self._serving([job]):
+            self._speculations[job].advance(job.tokens, context, room, choose)
+        return True
 
     def _advance(self, job: TextJob, logits: torch.Tensor) -> None:
         if len(self.running[job].tokens) == len(job.tokens) and not job.is_over:

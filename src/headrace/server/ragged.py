@@ -4,10 +4,10 @@ Each sequence owns its keys and values, and attends through the model's own func
 nothing is padded, a prompt can join while others decode, and memory grows and shrinks with the sequences.
 """
 
-import inspect
 import logging
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -17,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 
 from headrace.generation.costs import Costs
 from headrace.generation.writer import to_model
+from headrace.integrations.transformers.drafting.contexts import MOST_GUESSES, cache_argument
 
 NAME = "headrace_ragged"
 SCORE_BYTES = 64_000_000
@@ -27,10 +28,10 @@ log = logging.getLogger("headrace.server")
 
 @dataclass(eq=False)
 class History:
-    """The keys and values of one sequence, by attention module, with room for `capacity` tokens."""
+    """The keys and values of one sequence, by attention layer, with room for `capacity` tokens."""
 
     tokens: list[int] = field(default_factory=list)
-    layers: dict[nn.Module, list[Tensor]] = field(default_factory=dict)
+    layers: dict[int, list[Tensor]] = field(default_factory=dict)
     capacity: int = 0
     rewinds = True
 
@@ -42,22 +43,22 @@ class History:
         if not copy:
             del self.tokens[length:]
             return self
-        layers = {module: [tensor[:, :, :length].clone() for tensor in pair] for module, pair in self.layers.items()}
+        layers = {layer: [tensor[:, :, :length].clone() for tensor in pair] for layer, pair in self.layers.items()}
         return type(self)(self.tokens[:length], layers, length)
 
     def resize(self, capacity: int) -> None:
         if capacity != self.capacity:
             length, self.capacity = len(self.tokens), capacity
-            for module, pair in self.layers.items():
-                self.layers[module] = [self._buffer(tensor) for tensor in pair]
-                self.write(module, 0, *(tensor[:, :, :length] for tensor in pair))
+            for layer, pair in self.layers.items():
+                self.layers[layer] = [self._buffer(tensor) for tensor in pair]
+                self.write(layer, 0, *(tensor[:, :, :length] for tensor in pair))
 
-    def write(self, module: nn.Module, start: int, *new: Tensor) -> list[Tensor]:
-        if module not in self.layers:
-            self.layers[module] = [self._buffer(tensor) for tensor in new]
-        for buffer, tensor in zip(self.layers[module], new, strict=True):
+    def write(self, layer: int, start: int, *new: Tensor) -> list[Tensor]:
+        if layer not in self.layers:
+            self.layers[layer] = [self._buffer(tensor) for tensor in new]
+        for buffer, tensor in zip(self.layers[layer], new, strict=True):
             buffer[:, :, start : start + tensor.shape[2]] = tensor
-        return self.layers[module]
+        return self.layers[layer]
 
     def _buffer(self, like: Tensor) -> Tensor:
         return like.new_empty(1, like.shape[1], self.capacity, like.shape[3])
@@ -116,7 +117,7 @@ class Ragged:
     def __init__(self, model: Any, costs: Costs) -> None:
         self._model, self._config = model, model.config.get_text_config(decoder=True)
         self._implementation, self._per_score = self._config._attn_implementation, costs.per_score
-        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        self._cache_name = cache_argument(model) or "past_key_values"
         self._spans: Sequence[Span] = ()
         self._attended: list[nn.Module] = []
         self.token_bytes = 0
@@ -148,34 +149,37 @@ class Ragged:
         spans = [Span(whole, 0, 2 * token), Span(parted, 0, token), Span(other, 0, token), Span(parted, 1, token)]
         with self._model.get_input_embeddings().register_forward_hook(poison):
             is_poisoned = self.run(spans).isnan().any(-1).tolist()
-        if not self._attended or len(self._attended) != len(whole.layers):
+        if not self._attended or len(self._attended) != len(set(self._attended)):
             raise NotImplementedError("it does not call each attention module once")
         if is_poisoned != [False, False, True, False]:
             raise NotImplementedError("its tokens mix outside attention")
-        expected, got = (history.layers[self._attended[0]][0].float() for history in (whole, parted))
+        expected, got = (history.layers[0][0].float() for history in (whole, parted))
         if (got - expected).norm() > 0.01 * expected.norm():
             raise NotImplementedError("it ignores position_ids")
         self.token_bytes = whole.nbytes // whole.capacity
 
     @torch.no_grad()
-    def run(self, spans: Sequence[Span]) -> Tensor:
-        """The logits after each span. If it fails, the histories are as they were."""
+    def run(self, spans: Sequence[Span], model: Any = None, guesses: int = 0) -> Tensor:
+        """The logits after each span, and before each of the guesses that end it. If it fails, the histories are as
+        they were. `model` is a draft that shares the model's config and cache.
+        """
+        ends = torch.tensor([len(span.tokens) for span in spans]).cumsum(0)
         tokens = torch.tensor([[token for span in spans for token in span.tokens]])
         inputs = {
             "input_ids": tokens,
             "attention_mask": torch.ones_like(tokens),
             "position_ids": torch.cat([torch.arange(len(span.tokens)) + span.start for span in spans])[None],
-            "logits_to_keep": torch.tensor([len(span.tokens) for span in spans]).cumsum(0) - 1,
+            "logits_to_keep": (ends[:, None] + torch.arange(-guesses - 1, 0)).flatten(),
         }
         cache = {self._cache_name: _NoCache(config=self._model.config), "use_cache": True}
         _running.append(self)
         self._spans, self._attended, self._config._attn_implementation = spans, [], NAME
         try:
-            logits = self._model(**to_model(inputs, self._model), **cache).logits[0]
+            logits = (self._model if model is None else model)(**to_model(inputs, self._model), **cache).logits[0]
         finally:
             self._spans, self._config._attn_implementation = (), self._implementation
             _running.pop()
-        if len(logits) != len(spans):
+        if len(logits) != len(spans) * (guesses + 1):
             raise NotImplementedError("it ignores logits_to_keep")
         for span in spans:
             span.history.tokens += span.tokens
@@ -190,7 +194,7 @@ class Ragged:
         outputs, at = [], 0
         for span in self._spans:
             new = (tensor[:, :, at : at + len(span.tokens)] for tensor in (key, value))
-            keys, values = span.history.write(module, span.start, *new)
+            keys, values = span.history.write(len(self._attended) - 1, span.start, *new)
             for start, end in self._tiles(span):
                 first = max(start + 1 - (attention_mask.window or start + 1), 0)
                 mask = attention_mask.between(self._implementation, first, start, end)
@@ -204,3 +208,30 @@ class Ragged:
         end = span.start + len(span.tokens)
         size = max(SCORE_BYTES // (end * self._per_score), 1)
         return ((start, min(start + size, end)) for start in range(span.start, end, size))
+
+
+@dataclass
+class HistoryContext:
+    """One sequence's history, as speculative decoding sees it."""
+
+    ragged: Ragged
+    history: History
+    most_guesses: int = MOST_GUESSES
+
+    @property
+    def length(self) -> int:
+        return len(self.history.tokens)
+
+    def run(self, model: Any, tokens: list[int], guesses: int = 0) -> Tensor:
+        return self.ragged.run([Span(self.history, self.length, tokens)], model, guesses)
+
+    def take_back(self, count: int) -> None:
+        self.history.shortened(self.length - count, copy=False)
+
+    @contextmanager
+    def scratch(self) -> Iterator[Self]:
+        length = self.length
+        try:
+            yield self
+        finally:
+            self.take_back(self.length - length)

@@ -9,6 +9,7 @@ import transformers
 
 from headrace.errors import OptionError
 from headrace.generation.writer import sampling
+from headrace.integrations.transformers.drafting.guessing import Choosing
 from headrace.server.schema import TextBody
 
 _DEFAULTS = {"repetition_penalty": 1.0, "do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
@@ -67,10 +68,18 @@ class Sampling:
     def _generator(self) -> torch.Generator:
         return torch.Generator(self._model.device).manual_seed(self.seed)
 
+    def _all_penalties(self, prompt_length: int) -> list[Any]:
+        penalty = float(self._value("repetition_penalty"))
+        repetition = [] if penalty == 1 else [transformers.RepetitionPenaltyLogitsProcessor(penalty)]
+        return repetition + self.penalties(prompt_length)
+
+    def for_draft(self) -> Choosing:
+        samples = self._value("do_sample")
+        processors = self._all_penalties(0) + (self._warpers if samples else [])
+        return Choosing(processors, samples, self._model.device, self._generator)
+
     def choose(self, logits: torch.Tensor, tokens: list[int], prompt_length: int) -> int:
-        scores, processors = logits[None].float(), self.penalties(prompt_length)
-        if (penalty := self._value("repetition_penalty")) != 1:
-            processors.insert(0, transformers.RepetitionPenaltyLogitsProcessor(float(penalty)))
+        scores, processors = logits[None].float(), self._all_penalties(prompt_length)
         input_ids = torch.tensor([tokens], device=scores.device) if processors else None
         for processor in processors + (self._warpers if self._value("do_sample") else []):
             scores = processor(input_ids, scores)

@@ -13,9 +13,9 @@ from transformers import LogitsProcessorList
 
 from headrace.generation.memory import Memory
 from headrace.generation.prompts import DEFAULT_MAX_NEW_TOKENS, ContextFullError, context_length, length_limit
-from headrace.generation.text import SEEDED_DRAFT_LENGTH
 from headrace.generation.writer import AHEAD, Listener, Writer, before_each_layer
-from headrace.integrations.transformers.assisted import has_draft
+from headrace.integrations.transformers.drafting.generate import REPEATABLE
+from headrace.integrations.transformers.drafting.speculation import draft_of
 from headrace.planning.sizes import format_size
 from headrace.server import sampling
 from headrace.server.batch import Batch
@@ -116,8 +116,7 @@ class TextScheduler(Scheduler, Listener):
     def __init__(self, model: Any, memory: Memory) -> None:
         super().__init__()
         self._model, self._memory, self._writer = model, memory, Writer(model, memory)
-        can_batch = sampling.is_plain(model.generation_config) and not has_draft(model)
-        ragged = Ragged.of(model, memory.costs) if can_batch else None
+        ragged = Ragged.of(model, memory.costs) if sampling.is_plain(model.generation_config) else None
         self.batch = ragged and Batch(model, ragged, memory, self._serving)
         lengths = range(1, (context_length(model) or 1 << 20) + 1)
         self._most_alone = bisect.bisect(lengths, memory.limit, key=lambda length: memory.costs.cache(length + AHEAD))
@@ -170,8 +169,8 @@ class TextScheduler(Scheduler, Listener):
         settings = dict(job.sampling.settings)
         if penalties := job.sampling.penalties(1 if self._model.config.is_encoder_decoder else len(job.tokens)):
             settings["logits_processor"] = LogitsProcessorList(penalties)
-        if job.sampling.is_seeded and has_draft(self._model):
-            settings["num_assistant_tokens"] = SEEDED_DRAFT_LENGTH
+        if job.sampling.is_seeded and draft_of(self._model):
+            settings |= REPEATABLE
         self._writer.write(job.prompt, job.limit, settings, self)
         job.finish("stop")
 
