@@ -39,6 +39,23 @@ def map_pages(nbytes: int, populate: bool = False) -> mmap.mmap:
     return pages
 
 
+class Unwritten:
+    """Fresh memory that is about to be written to. Until it is, or this object is gone, it does not count as free."""
+
+    total = 0
+
+    def __init__(self, nbytes: int) -> None:
+        self._nbytes = 0
+        self.write(-nbytes)
+
+    def __del__(self) -> None:
+        self.write(self._nbytes)
+
+    def write(self, nbytes: int) -> None:
+        self._nbytes -= nbytes
+        type(self).total -= nbytes
+
+
 def as_tensor(pages: mmap.mmap, misalignment: int = 0) -> torch.Tensor:
     return torch.frombuffer(pages, dtype=torch.uint8, offset=misalignment)
 
@@ -55,8 +72,8 @@ def has_wddm() -> bool:
 
 
 def resident() -> int:
-    """This process's RAM, by the kernel's count."""
-    return psutil.Process().memory_info().rss
+    """This process's RAM, by the kernel's count, and what is about to be added to that."""
+    return Unwritten.total + psutil.Process().memory_info().rss
 
 
 def most_pinned() -> float:
@@ -66,11 +83,11 @@ def most_pinned() -> float:
 
 def memory(root: Path = Path("/")) -> tuple[int, int]:
     """Free and total RAM, within every cgroup limit above this process."""
-    system = psutil.virtual_memory()
+    unwritten, system = Unwritten.total, psutil.virtual_memory()
     free, total = system.available, system.total
     for limit, used in _cgroup_limits(root):
         free, total = min(free, max(limit - used, 0)), min(total, limit)
-    return free, total
+    return max(free - unwritten, 0), total
 
 
 def local_ranks() -> int:

@@ -30,6 +30,8 @@ def attach(roots: Roots, options: Options, values: Mapping[int, torch.Tensor]) -
             "This module is part of a model that is already offloaded. "
             "Offload that whole model again with keep= or stream=, or call its handle's remove() first."
         )
+    for old in earlier:  # So that what they hold is there to be counted and taken over.
+        old.finish_loading()
     engine = Engine(roots, options)
     with engine.working():
         proposal = engine.propose(values)

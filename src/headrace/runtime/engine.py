@@ -92,6 +92,10 @@ class Engine:
         with self.store.lock, torch.inference_mode(False), torch.no_grad():
             yield
 
+    def finish_loading(self) -> None:
+        with self.working():
+            self.store.tiers.finish_loading()
+
     # Planning
 
     def propose(self, values: Mapping[int, torch.Tensor] | None = None) -> Proposal:

@@ -23,7 +23,6 @@ from headrace.runtime.policy.governor import Governor
 from headrace.runtime.recovery import purity, shortage
 from headrace.runtime.recovery.purity import Before
 from headrace.tensors.lazy import Lazy
-from headrace.tensors.storage import State
 from headrace.tensors.subclass import inner_names
 from headrace.torch_private import CALL, never_compiled, transparent_to_compiler
 
@@ -190,7 +189,7 @@ class Gate:
             if not isinstance(placeholder := slot.placeholder, Lazy):
                 continue
             storage = placeholder._storage
-            stays = storage.state is State.RESIDENT and not storage.packed and not (grad and placeholder.requires_grad)
+            stays = storage.is_resident and not storage.packed and not (grad and placeholder.requires_grad)
             passes = self.is_block and not grad and not storage.table
             if (stays or passes) and (tensor := binding.bind(slot, self._lends)) is not None:
                 bound.append((slot, tensor))

@@ -108,6 +108,7 @@ class Handle:
             with engine.turn:
                 kept.update(added)
                 engine.refresh()
+                engine.finish_loading()
             self._holding |= set(map(id, added))
             entered = True
             yield

@@ -12,7 +12,6 @@ from headrace.planning.sizes import format_size
 from headrace.runtime.memory.store import Store
 from headrace.runtime.model.weights import Weight
 from headrace.tensors.spill import Spill
-from headrace.tensors.storage import State
 from headrace.transfer.ledger import Ledger
 
 log = logging.getLogger("headrace")
@@ -126,7 +125,7 @@ def tables_of(plan: Plan) -> dict[str, str]:
 
 def _tier_now(weight: Weight, offload_device: torch.device | None) -> Tier:
     storage = weight.storage
-    if storage.state is State.RESIDENT:
+    if storage.is_resident:
         return Tier.RAM if storage.device.type == "cpu" else Tier.VRAM
     return Tier.DISK if storage.host is None else Tier.VRAM2 if storage.host.device == offload_device else Tier.RAM
 

@@ -29,7 +29,9 @@ class State(Enum):
     """How the bytes are on the device."""
 
     ABSENT = auto()
-    """Not at all, though a read may be under way. A lease waits for that."""
+    """Not at all, though a read into a ring may be under way."""
+    LOADING = auto()
+    """Being read into memory that a budget counts, to become resident. A lease waits for that."""
     BORROWED = auto()
     """In part of a larger buffer, such as a ring."""
     ALLOCATED = auto()
@@ -55,6 +57,13 @@ class PackedForm(NamedTuple):
         if layout not in self.matrices:
             self.matrices[layout] = self.packing.matrix(layout)
         return self.matrices[layout]
+
+
+class Arrival(Protocol):
+    @property
+    def is_done(self) -> bool: ...
+    def wait(self) -> torch.Tensor | None: ...
+    def cancel(self) -> None: ...
 
 
 class Owner(Protocol):
@@ -105,6 +114,8 @@ class LazyStorage:
         self.host: torch.Tensor | None = None
         self.data: torch.Tensor | None = None
         self.state = State.ABSENT
+        self.arrival: Arrival | None = None
+        """While the state is LOADING, and `data` still None."""
         self.packed: PackedForm | None = None
         self.owner: Callable[[], Owner | None] = nobody
         self.table: Any = None
@@ -147,6 +158,11 @@ class LazyStorage:
         return self.packed.source.nbytes if self.packed else self.nbytes
 
     @property
+    def is_resident(self) -> bool:
+        """Or about to be."""
+        return self.state is State.RESIDENT or self.arrival is not None
+
+    @property
     def is_aliased(self) -> bool:
         """Whether a tensor that was there before this storage still shares its memory."""
         return self._shared_with is not None and lending.has_other_users(self._shared_with)
@@ -165,9 +181,23 @@ class LazyStorage:
 
     def hold(self, data: torch.Tensor, state: State) -> None:
         if data is not self.data:
+            self.stop_loading()
             self.views.clear()
             self._version, self._lent, self._shared_with = torch_private.version_of(data), False, None
         self.data, self.state = data, state
+
+    def start_loading(self, arrival: Arrival) -> None:
+        self.arrival, self.state = arrival, State.LOADING
+
+    def finish_loading(self) -> None:
+        if self.arrival and (data := self.arrival.wait()) is not None:
+            self.hold(data, State.RESIDENT)
+        self.stop_loading()
+
+    def stop_loading(self) -> None:
+        if arrival := self.arrival:
+            self.arrival, self.state = None, State.ABSENT
+            arrival.cancel()
 
     def hold_below(self, host: torch.Tensor | None) -> None:
         self.host = host
@@ -175,6 +205,7 @@ class LazyStorage:
     def evict(self) -> None:
         if self.source is None and self.host is None:
             raise AssertionError("The only copy of a weight was about to be dropped.")
+        self.stop_loading()
         self.views.clear()
         self.state, self.data, self._lent, self._shared_with = State.ABSENT, None, False, None
 
@@ -193,8 +224,9 @@ class LazyStorage:
         self.views.clear()
         self.owner, self.copied = nobody if owner is None else weakref.ref(owner), None
         self.table = None
-        if owner is None and self.state is State.RESIDENT:
-            self.state = State.ALLOCATED
+        if owner is None:
+            self.stop_loading()
+            self.state = State.ALLOCATED if self.state is State.RESIDENT else self.state
 
     def disown(self) -> None:
         """Carry on without an owner, holding no more memory than it must."""
@@ -219,6 +251,8 @@ class LazyStorage:
         with self._lock():
             if self._exposed is not None:
                 self.sync()
+            if self.arrival:
+                self.finish_loading()
             if owner := self.owner():
                 owner.fetch(self)
             if self.data is not None:
@@ -370,6 +404,8 @@ class LazyStorage:
         The result keeps that address good, but is no lease.
         """
         with self._lock():
+            if not self.packed:
+                self.finish_loading()
             owner = self.owner()
             if not (owner and owner.is_running) and (self.data is None or self.packed) and self.nbytes:
                 if self._exposed is None:

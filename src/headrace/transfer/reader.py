@@ -78,8 +78,18 @@ class Reader:
         It is quickest when the address and the file offset are equally far into a page. If `out` is on a GPU, the
         bytes go there by GPUDirect Storage. `once` is for bytes that are waited for, and not read on every pass.
         """
-        jobs = (partial(self._read, group, out, after, watch, once) for group in _groups(reads))
-        return list(map(self._workers.submit, jobs))
+        return list(map(self._workers.submit, self.tasks(reads, out, after, watch, once)))
+
+    def tasks(
+        self,
+        reads: Sequence[Read],
+        out: torch.Tensor,
+        after: Sequence[Event] = (),
+        watch: Watch = nullcontext,
+        once: bool = False,
+    ) -> Iterator[Callable[[], None]]:
+        """The parts of `read`, for any threads to call."""
+        return (partial(self._read, group, out, after, watch, once) for group in _groups(reads))
 
     def stop(self) -> None:
         self._workers.stop()

@@ -37,6 +37,10 @@ class Job:
         self.done = True
         self._running.release()
 
+    def drop(self) -> None:
+        """For a job that no thread has taken, or will."""
+        self.cancelled, self._work, self.done = True, None, True
+
     def join(self) -> None:
         while not self.done:
             if self._running.acquire(timeout=0.05):

@@ -134,6 +134,9 @@ class ExpertStack(Table):
         return adapt(row, data) if adapt else data
 
     def _arrivals(self, rows: Sequence[int]) -> Iterator[dict[int, torch.Tensor]]:
+        if self.store.tiers.loading:
+            for row in rows:
+                self.rows[row].storage.finish_loading()
         at_hand = {row: data for row in rows if (data := self.rows[row].storage.data) is not None}
         if len(at_hand) == len(rows):
             yield at_hand

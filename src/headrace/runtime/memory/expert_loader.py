@@ -10,6 +10,7 @@ from headrace.runtime.memory.tiers import Tiers
 from headrace.runtime.model.blocks import Block
 from headrace.runtime.model.weights import Weight
 from headrace.tensors.source import Source, Stored
+from headrace.tensors.storage import State
 from headrace.transfer.batch import Batch, Origin, room_for
 
 BATCHES_IN_A_RING = 4
@@ -120,9 +121,9 @@ def _passing_origin(weight: Weight) -> Origin | None:
 
 
 def _is_absent(block: Block) -> bool:
-    return any(weight.storage.data is None for weight in block.weights)
+    return any(weight.storage.state is State.ABSENT for weight in block.weights)
 
 
 def _origins(block: Block) -> list[Origin]:
-    absent = (weight.origin() for weight in block.weights if weight.storage.data is None)
+    absent = (weight.origin() for weight in block.weights if weight.storage.state is State.ABSENT)
     return [origin for origin in absent if origin is not None]

@@ -1,4 +1,4 @@
-"""Reads weights into memory of their own, all at once: at loading, and when a budget grows."""
+"""Reads weights into memory of their own: at loading, and when a budget grows."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -7,10 +7,19 @@ import torch
 from headrace.backends import Backend
 from headrace.tensors.source import Stored
 from headrace.tensors.storage import LazyStorage
+from headrace.transfer import background
 from headrace.transfer.batch import offset_in_page
 from headrace.transfer.ledger import Ledger
 
 ReadInto = Callable[[Sequence[tuple[Stored, torch.Tensor]]], None]
+
+
+def start_loading(storages: Sequence[LazyStorage], backend: Backend, ledger: Ledger, reader: str) -> None:
+    """Have the CPU's storages read in the background, in this order, if their bytes lie in files as they are."""
+    direct = {storage: source for storage in storages if (source := _direct_source(storage))}
+    wanted = [(one, ledger.on_device(backend, one.nbytes, offset_in_page(one, exact=True))) for one in direct.values()]
+    for storage, arrival in zip(direct, background.begin(wanted, backend, ledger, reader), strict=True):
+        storage.start_loading(arrival)
 
 
 def fetch(
@@ -20,14 +29,19 @@ def fetch(
     allocate = ledger.on_host if on_host else ledger.on_device
     direct = []
     for storage in sorted(storages, key=lambda storage: storage.host is None):
-        source, nbytes = storage.held_source, storage.held_bytes
+        nbytes = storage.held_bytes
         if storage.host is not None:
             yield storage, allocate(backend, nbytes, storage.misalignment).copy_(storage.host)
-        elif isinstance(source, Stored) and source.is_direct:
-            direct.append((storage, source, allocate(backend, nbytes, offset_in_page(source, exact=True))))
-        elif source is not None:
+        elif stored := _direct_source(storage):
+            direct.append((storage, stored, allocate(backend, nbytes, offset_in_page(stored, exact=True))))
+        elif source := storage.held_source:
             ledger.bytes_read += source.read_into(data := allocate(backend, nbytes))
             yield storage, data
     if direct:
         read_into([(source, data) for _, source, data in direct])
     yield from ((storage, data) for storage, _, data in direct)
+
+
+def _direct_source(storage: LazyStorage) -> Stored | None:
+    source = storage.held_source
+    return source if storage.host is None and isinstance(source, Stored) and source.is_direct else None

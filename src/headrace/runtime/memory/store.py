@@ -139,6 +139,8 @@ class Store:
     def begin_pass(self) -> None:
         self._order.begin_pass()
         self._loans.clear()
+        if self.tiers.loading:
+            self.tiers.finish_loading(wait=False)
         if self._has_exposed:
             for storage in list(self._weights):
                 storage.sync()
@@ -234,7 +236,7 @@ class Store:
                 self.invalidate("several blocks are needed at once")
 
     def batch_of(self, block: Block) -> Batch | None:
-        passing = [weight for weight in block.weights if weight.storage.state is not State.RESIDENT]
+        passing = [weight for weight in block.weights if not weight.storage.is_resident]
         origins = [origin for weight in passing if (origin := weight.origin()) is not None]
         if not origins:
             block.streams, block.batch = bool(passing), None

@@ -13,12 +13,12 @@ import torch
 
 from headrace.backends import Backend, host, making_rings
 from headrace.planning.plan import Need, Plan, Rings, Tier
-from headrace.runtime.memory.filling import fetch
+from headrace.runtime.memory.filling import fetch, start_loading
 from headrace.runtime.model.blocks import Block
 from headrace.runtime.model.weights import Weight, files_of
 from headrace.tensors.layout import CPU, LINE, PAGE, empty_bytes
 from headrace.tensors.source import Stored
-from headrace.tensors.storage import State
+from headrace.tensors.storage import LazyStorage, State
 from headrace.transfer import gds
 from headrace.transfer.batch import Batch, Route
 from headrace.transfer.ledger import Ledger
@@ -44,6 +44,8 @@ class Tiers:
         """Weights that have to stay where they are, since a tensor of the user's shares their memory."""
         self.running: list[int] = []
         """The blocks that the running module has used. They stay until it returns."""
+        self.loading: list[LazyStorage] = []
+        """Storages that are, or lately were, being read in the background."""
         self._scratch: Ring | None = None
         self._spare: defaultdict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
         self._budgets: dict[torch.device, int] = {}
@@ -80,7 +82,7 @@ class Tiers:
         self._budgets = {CPU: 0} | {devices[tier]: size for tier, size in plan.budgets.items()}
         now = [weight for block in self.blocks if at_once(block) for weight in block.weights if weight.on_device]
         now += {weight for weight in weights if weight.on_device and _is_misplaced(weight)} - {*now}
-        wanted = [weight for weight in now if weight.storage.state is not State.RESIDENT]
+        wanted = [weight for weight in now if not weight.storage.is_resident]
         wanted_below = [weight for weight in weights if self._is_wanted_below(weight)]
 
         staging, landing = plan.rings[Tier.RAM], plan.rings.get(Tier.VRAM, Rings())
@@ -114,6 +116,14 @@ class Tiers:
             weight.on_device, weight.below = bool(weight.slots), None
         self.place(self.weights)
         self._fill([weight for weight in self.weights if weight.on_device], [])
+        self.finish_loading()
+
+    def finish_loading(self, wait: bool = True) -> None:
+        """Take over what has been read in the background. Unless `wait`, only what is complete."""
+        for storage in self.loading:
+            if storage.arrival and (wait or storage.arrival.is_done):
+                storage.finish_loading()
+        self.loading = [storage for storage in self.loading if storage.arrival]
 
     def bring_unplanned(self, wanted: Weight) -> None:
         """Bring a weight that no ring was planned for, departing from the plan as far as the budget requires."""
@@ -123,7 +133,7 @@ class Tiers:
         if not self.has_room(device, nbytes):
             self.drop_rings()
         for weight in sorted(self.weights, key=lambda weight: (weight.storage.source is None, weight.uses)):
-            if weight.storage.state is State.RESIDENT and not weight.keep and not self.has_room(device, nbytes):
+            if weight.storage.is_resident and not weight.keep and not self.has_room(device, nbytes):
                 weight.on_device = False
                 self.place([weight])
         self.unsettled[wanted] = None
@@ -137,8 +147,13 @@ class Tiers:
         self._spare.clear()
 
     def _fill(self, wanted: list[Weight], wanted_below: list[Weight]) -> None:
-        absent = {weight.storage: weight for weight in wanted if weight.storage.data is None}
-        for storage, data in fetch(list(absent), self.backend, self.ledger, self._read_into, on_host=False):
+        absent = {weight.storage: weight for weight in wanted if weight.storage.state is State.ABSENT}
+        if not self.backend.has_vram:  # A pass can do without an embedding, whose rows it reads by themselves.
+            in_order = sorted(absent, key=lambda storage: self.blocks[absent[storage].block].need is Need.ROWS)
+            start_loading(in_order, self.backend, self.ledger, self._reader)
+            self.loading = [weight.storage for weight in self.weights if weight.storage.arrival]
+        rest = [storage for storage in absent if not storage.arrival]
+        for storage, data in fetch(rest, self.backend, self.ledger, self._read_into, on_host=False):
             storage.hold(data, State.RESIDENT)
             self._settle(absent[storage])
         for backend in filter(None, (self.second, self.backend)):
@@ -176,7 +191,7 @@ class Tiers:
     def unload(self, weights: Iterable[Weight], batch: Batch, span: torch.Tensor) -> None:
         """Give these weights their parts of a batch that has landed."""
         for weight in weights:
-            if weight.storage.data is None and (origin := weight.origin()) is not None:
+            if weight.storage.state is State.ABSENT and (origin := weight.origin()) is not None:
                 self.unsettled[weight] = None
                 if isinstance(origin, Stored | torch.Tensor):
                     data = batch.part(span, origin)
@@ -219,6 +234,9 @@ class Tiers:
     def _settle(self, weight: Weight) -> bool:
         """False if the weight is still in use."""
         storage = weight.storage
+        if storage.arrival and not weight.on_device:
+            storage.stop_loading()
+            self.blocks[weight.block].streams = True
         if storage.data is not None and not (weight.on_device and storage.state is State.RESIDENT):
             if weight.on_device and storage.state is State.ALLOCATED:
                 storage.hold(self.ledger.count(storage.data), State.RESIDENT)

@@ -11,6 +11,7 @@ from headrace.planning.plan import BlockSize, Need
 from headrace.planning.rings import LARGEST_GOOD_BLOCK
 from headrace.runtime.model.selection import Roots
 from headrace.runtime.model.weights import Slot, Weight
+from headrace.tensors.storage import State
 from headrace.transfer.batch import Batch
 
 FEWEST_EXPERTS = 4
@@ -51,7 +52,7 @@ class Block:
         first = self.weights[0]
         uses = max(weight.uses for weight in self.weights) * (passes if self.need is Need.ORDERED else 1)
         sizes = [weight.size() for weight in self.weights]
-        held = first.storage.data is not None
+        held = first.storage.state is not State.ABSENT
         return BlockSize(self.name, sizes, first.component, uses, first.keep, first.stream, running, held, self.need)
 
 

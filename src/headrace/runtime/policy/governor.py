@@ -21,6 +21,7 @@ from headrace.runtime.policy.lookout import Lookout, estimate
 from headrace.runtime.policy.turns import Turns
 from headrace.runtime.policy.waiting import Waiting
 from headrace.runtime.recovery.shortage import bytes_wanted
+from headrace.tensors.storage import State
 from headrace.transfer.ledger import Claim
 
 log = logging.getLogger("headrace")
@@ -160,7 +161,7 @@ class Governor:
     def _evict_experts(self, nbytes: int) -> None:
         """The least used go at once. A plan for thousands of them takes long enough for RAM to run out meanwhile."""
         weights = (weight for block in self.store.blocks if block.need is Need.ROUTED for weight in block.weights)
-        held = (weight for weight in weights if weight.on_device and weight.storage.data is not None)
+        held = (weight for weight in weights if weight.on_device and weight.storage.state is not State.ABSENT)
         leaving = []
         for weight in sorted(held, key=lambda weight: weight.uses) if nbytes > 0 else ():
             if nbytes > 0 and not weight.keep:
