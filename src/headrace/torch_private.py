@@ -21,6 +21,9 @@ Subclass = TypeVar("Subclass", bound=torch.Tensor)
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = _C.TensorBase.data.__set__
 without_torch_function = _C.DisableTorchFunctionSubclass
+outside_inference_mode: Callable[[], AbstractContextManager[None]] = partial(_C._InferenceMode, False)
+"""As `torch.inference_mode(False)`, but in C++. After Ctrl-C the Python one may be destroyed late, and then puts back
+the dispatch keys of its time. Those of the inside of an operator would hide lazy tensors from torch."""
 version_of: Callable[[torch.Tensor], int] = _C.TensorBase._version.__get__
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = _C.TensorBase._base.__get__
 """The tensor that a view was taken from."""

@@ -3,6 +3,7 @@
 import copy
 import errno
 import gc
+import itertools
 import os
 import random
 import shutil
@@ -66,6 +67,29 @@ def test_ctrl_c_at_any_moment(twins):
         signal.signal(signal.SIGVTALRM, before)
     assert interrupted > 30
     pair.agree_on_state()
+
+
+def test_ctrl_c_as_any_function_begins_leaves_torch_as_it_was(twins):
+    """A guard that is destroyed late restores the dispatch keys of the inside of an operator."""
+    pair = twins(lambda: Net(depth=1), budget="min")
+    weight, before = pair.model.head.weight, torch._C._dispatch_tls_local_exclude_set()
+
+    def interrupt(frame, event, _):
+        if event == "call" and next(countdown) == 0:
+            raise KeyboardInterrupt
+
+    for calls in itertools.count():
+        countdown = itertools.count(calls, -1)
+        try:
+            sys.setprofile(interrupt)
+            weight.t()
+            sys.setprofile(None)
+            break
+        except KeyboardInterrupt:
+            pass
+        assert torch._C._dispatch_tls_local_exclude_set() == before
+    assert calls > 5
+    pair.agree()
 
 
 def test_a_read_error_names_the_file_and_passes(twins, monkeypatch):

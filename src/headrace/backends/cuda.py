@@ -17,6 +17,7 @@ import torch
 
 from headrace.backends import host
 from headrace.backends.base import Event, Stamp
+from headrace.torch_private import outside_inference_mode
 
 log = logging.getLogger("headrace")
 
@@ -51,7 +52,7 @@ class CudaBackend:
         self._has_wddm = host.has_wddm()
         self.overcommits = self.shares_ram or self._has_wddm
         self.has_stamps = hasattr(self._api.Event, "elapsed_time")
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             self._probe = self.allocate(1)
 
     def _is_integrated(self, properties: Any) -> bool:

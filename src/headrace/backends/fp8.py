@@ -4,6 +4,8 @@ import functools
 
 import torch
 
+from headrace.torch_private import outside_inference_mode
+
 PIECE = 1 << 22
 """Codes decoded at a time. An index takes four bytes for each, which for a whole weight would outweigh the result."""
 
@@ -21,5 +23,5 @@ def decode(codes: torch.Tensor, fp8: torch.dtype, dtype: torch.dtype) -> torch.T
 
 @functools.cache
 def _table(fp8: torch.dtype, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         return torch.arange(256, dtype=torch.uint8, device="cpu").view(fp8).to(dtype).to(device)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from headrace.quantization.description import Format
+from headrace.torch_private import outside_inference_mode
 
 
 class Segment(NamedTuple):
@@ -112,7 +113,7 @@ class Matrix:
         """The same matrix with its columns as they are stored; `column_order` as int64; and its inverse."""
         if (key := ("columns", device)) not in self.prepared:
             order = np.frombuffer(self.column_order or b"", np.int32).astype(np.int64)
-            with torch.inference_mode(False):
+            with outside_inference_mode():
                 indexes = [torch.from_numpy(array).to(device) for array in (order, order.argsort())]
             self.prepared[key] = replace(self, column_order=None), *indexes
         return self.prepared[key]  # type: ignore[no-any-return]
@@ -130,6 +131,6 @@ class Matrix:
             return None
         if (key := ("order", device, inverse)) not in self.prepared:
             order = np.frombuffer(self.order, np.int32).astype(np.int64)
-            with torch.inference_mode(False):
+            with outside_inference_mode():
                 self.prepared[key] = torch.from_numpy(order.argsort() if inverse else order).to(device)
         return self.prepared[key]  # type: ignore[no-any-return]

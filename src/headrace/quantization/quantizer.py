@@ -16,6 +16,7 @@ from headrace.quantization.description import Format, Plane, column, lookup
 from headrace.quantization.ggml import IQ4_LEVELS
 from headrace.quantization.packed import ByRows, Packed, aligned, from_halves
 from headrace.tensors.source import Cast, Source, values_at_a_time
+from headrace.torch_private import outside_inference_mode
 
 BLOCK = 32
 """The values of int8 or int4 that share a scale."""
@@ -128,5 +129,5 @@ def _to_integers(out: Tensor, blocks: Tensor, storage: torch.dtype) -> None:
 def _nearest_levels(device: torch.device) -> Tensor:
     """For each half of a unit from -127 on, the code whose level is nearest."""
     distances = np.abs(np.arange(-126.75, 128, 0.5)[:, None] - IQ4_LEVELS)
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         return torch.from_numpy(distances.argmin(1).astype(np.uint8)).to(device)

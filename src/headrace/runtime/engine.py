@@ -33,7 +33,7 @@ from headrace.runtime.recovery import shedding, shortage
 from headrace.runtime.survey import Proposal, device_of, survey
 from headrace.tensors.spill import Spill
 from headrace.tensors.storage import LazyStorage, State
-from headrace.torch_private import CALL, in_transform, never_compiled, transparent_to_compiler
+from headrace.torch_private import CALL, in_transform, never_compiled, outside_inference_mode, transparent_to_compiler
 from headrace.transfer.ledger import Ledger
 
 log = logging.getLogger("headrace")
@@ -89,7 +89,7 @@ class Engine:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        with self.store.lock, torch.inference_mode(False), torch.no_grad():
+        with self.store.lock, outside_inference_mode(), torch.no_grad():
             yield
 
     def finish_loading(self) -> None:

@@ -88,7 +88,7 @@ def _values(weight: Lazy) -> torch.Tensor:
 
 def _like_a_parameter(weight: Lazy) -> torch.Tensor:
     """matmul chooses its kernel by `requires_grad`. Autocast keeps its casts of leaves, so only what stays is one."""
-    with torch.inference_mode(False):
+    with torch_private.outside_inference_mode():
         view, storage, requires_grad = real(weight), weight._storage, weight.requires_grad
         if requires_grad and storage.state is State.RESIDENT and not storage.packed:
             view = torch_private.make_leaf(torch.Tensor, view)

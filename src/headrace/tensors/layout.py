@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from headrace.backends import has_opaque_addresses
+from headrace.torch_private import outside_inference_mode
 
 CPU = torch.device("cpu")
 META = torch.device("meta")
@@ -70,7 +71,7 @@ class Layout(NamedTuple):
 def window(tensor: torch.Tensor, start: int, nbytes: int) -> torch.Tensor:
     """Bytes of a tensor's storage as a storage of their own, so that what points into them can be told apart."""
     if torch.is_inference_mode_enabled():  # Inference tensors have no version, and other threads cannot fill them.
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             return window(tensor, start, nbytes)
     # On MPS an address is only the handle of a buffer, so there the storage has to begin where the buffer does.
     skipped = start if has_opaque_addresses(tensor.device) else 0

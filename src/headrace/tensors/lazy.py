@@ -36,7 +36,7 @@ class Lazy(torch.Tensor):
     def __new__(cls: type["Lazy"], storage: Any, layout: Any = True, **kwargs: Any) -> Any:
         if isinstance(storage, torch.Tensor):  # Libraries make a parameter's replacement with `type(parameter)(data)`.
             return torch.nn.Parameter(storage, kwargs.get("requires_grad", layout))
-        with torch.inference_mode(False):
+        with torch_private.outside_inference_mode():
             lazy = torch_private.make_wrapper(
                 cls, layout.dtype, layout.shape, layout.stride, layout.offset, storage.device
             )

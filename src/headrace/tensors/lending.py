@@ -36,7 +36,7 @@ def claim(data: torch.Tensor, user: object) -> bool:
 
 def at_a_new_address(data: torch.Tensor, user: object) -> torch.Tensor:
     """A copy whose address is claimed for `user`, and is as far into a line."""
-    with torch.inference_mode(False):
+    with torch_private.outside_inference_mode():
         room = empty_bytes(len(data) + STEP * len(_addresses), data.device, data.data_ptr() % LINE)
         places = (window(room, start, len(data)) for start in count(0, STEP))
         return next(place for place in places if claim(place, user)).copy_(data)

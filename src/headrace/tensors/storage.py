@@ -334,7 +334,7 @@ class LazyStorage:
             self.mark_dirty()
 
     def _allocate(self) -> torch.Tensor:
-        with torch.inference_mode(False):
+        with torch_private.outside_inference_mode():
             return empty_bytes(self.nbytes, self.device, 0 if self.packed else self.misalignment)
 
     def _lease_unpacked(self) -> torch.Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from headrace.backends import Backend
+from headrace.torch_private import outside_inference_mode
 from headrace.transfer.journal import Journal
 from headrace.transfer.reader import Speedometer
 
@@ -54,9 +55,9 @@ class Ledger:
         return data is not None and data.untyped_storage() in self._counted
 
     def on_device(self, backend: Backend, nbytes: int, misalignment: int = 0) -> torch.Tensor:
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             return self.count(backend.allocate(nbytes, misalignment))
 
     def on_host(self, backend: Backend, nbytes: int, misalignment: int = 0) -> torch.Tensor:
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             return self.count(backend.allocate_host(nbytes, misalignment))

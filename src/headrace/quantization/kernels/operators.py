@@ -11,6 +11,7 @@ from torch import Tensor
 from headrace.backends import fp8
 from headrace.quantization.description import OPERATORS, Expr, Plane, Table
 from headrace.quantization.matrix import Segment
+from headrace.torch_private import outside_inference_mode
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
@@ -93,7 +94,7 @@ def _columns(columns: int, span: int) -> np.ndarray:
 
 
 def _constant(values: np.ndarray, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         return torch.from_numpy(values.copy()).to(device)
 
 

@@ -19,6 +19,7 @@ from headrace.runtime.model.weights import Weight, files_of
 from headrace.tensors.layout import CPU, LINE, PAGE, empty_bytes
 from headrace.tensors.source import Stored
 from headrace.tensors.storage import LazyStorage, State
+from headrace.torch_private import outside_inference_mode
 from headrace.transfer import gds
 from headrace.transfer.batch import Batch, Route
 from headrace.transfer.ledger import Ledger
@@ -185,7 +186,7 @@ class Tiers:
         """Bytes on the device for as long as a tensor points into them. Those that no plan foresaw are activations."""
         if self._scratch and (taken := self._scratch.take(nbytes)):
             return taken[0]
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             return empty_bytes(nbytes, self.backend.device)
 
     def unload(self, weights: Iterable[Weight], batch: Batch, span: torch.Tensor) -> None:

@@ -24,7 +24,7 @@ class Bound(torch.Tensor):
 
     @classmethod
     def of(cls, placeholder: Lazy, data: torch.Tensor) -> "Bound":
-        with torch.inference_mode(False):
+        with torch_private.outside_inference_mode():
             bound = torch_private.make_leaf(cls, placeholder._layout.view(data))
             bound.placeholder, bound.__dict__ = placeholder, placeholder.__dict__
             bound.version_at_first = torch_private.version_of(bound)

@@ -22,6 +22,7 @@ from headrace.runtime.policy.turns import Turns
 from headrace.runtime.policy.waiting import Waiting
 from headrace.runtime.recovery.shortage import bytes_wanted
 from headrace.tensors.storage import State
+from headrace.torch_private import outside_inference_mode
 from headrace.transfer.ledger import Claim
 
 log = logging.getLogger("headrace")
@@ -200,7 +201,7 @@ class Governor:
         store, top, need = self.store, self.budgets.top, estimate(blocks, arguments)
         if self._squeeze == 0 or self.paused or len(store.threads) > 1 or not self._lookout.is_short(need):
             return
-        with store.lock, torch.inference_mode(False), torch.no_grad():
+        with store.lock, outside_inference_mode(), torch.no_grad():
             store.backend.empty_cache()
             if self.on_pressure and (missing := self._lookout.missing(need)) > 0:
                 self.on_pressure(store.backend.device, missing)

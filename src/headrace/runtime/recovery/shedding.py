@@ -6,11 +6,12 @@ import torch
 
 from headrace.runtime.policy.governor import Governor
 from headrace.runtime.recovery import shortage
+from headrace.torch_private import outside_inference_mode
 
 
 def shed(governor: Governor, wanted: int | None) -> bool:
     """True if memory was freed. None asks for all that there is."""
-    with governor.store.lock, torch.inference_mode(False), torch.no_grad():
+    with governor.store.lock, outside_inference_mode(), torch.no_grad():
         return not governor.paused and governor.shed(wanted)
 
 

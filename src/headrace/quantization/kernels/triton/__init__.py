@@ -17,6 +17,7 @@ from headrace.quantization.kernels.triton.decoder import tables_of
 from headrace.quantization.kernels.triton.launch import Launch, load
 from headrace.quantization.kernels.triton.source import Dequantize, Product, Tiling
 from headrace.quantization.matrix import Matrix, Segment
+from headrace.torch_private import outside_inference_mode
 
 log = logging.getLogger("headrace")
 
@@ -208,5 +209,5 @@ def _checked(kernel: Dequantize | Product, device: torch.device, check: Callable
 
 @functools.cache
 def _tables(format: Format, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         return torch.tensor(list(tables_of(format)[1]), dtype=torch.uint8, device=device)
