@@ -1,0 +1,168 @@
+"""Loading returns at once, and resident weights arrive while the model is used."""
+
+import contextlib
+import errno
+import gc
+import os
+import threading
+
+import pytest
+import torch
+from helpers import LAYER, WIDTH, Net, same, size_of
+from runtime.test_experts import EXPERTS, KINDS, route
+from torch import nn
+
+import headrace
+from headrace.backends import disk, host
+
+
+class Disk:
+    """The loading threads read only what is let through, and all their reads are counted."""
+
+    def __init__(self, monkeypatch):
+        self.offsets, self.is_broken, self._turns, read_at = [], False, threading.Semaphore(0), disk.read_at
+
+        def held_read_at(fd, buffers, offset):
+            if threading.current_thread().name == "headrace-load":
+                assert self._turns.acquire(timeout=60)
+                if self.is_broken:
+                    raise OSError(errno.EIO, "Input/output error")
+                self.offsets.append(offset)
+            return read_at(fd, buffers, offset)
+
+        monkeypatch.setattr(disk, "read_at", held_read_at)
+
+    def let_through(self):
+        self._turns.release(100_000)
+
+    @contextlib.contextmanager
+    def trickling(self):
+        """One read every two milliseconds, so that what is done meanwhile meets weights in every state."""
+        stop = threading.Event()
+
+        def trickle():
+            while not stop.wait(0.002):
+                self._turns.release()
+
+        (thread := threading.Thread(target=trickle)).start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+
+def wait_for_loading():
+    for thread in threading.enumerate():
+        if thread.name == "headrace-load":
+            thread.join()
+
+
+@pytest.fixture
+def held(monkeypatch):
+    wait_for_loading()
+    yield (held := Disk(monkeypatch))
+    held.let_through()
+    wait_for_loading()
+
+
+@pytest.mark.parametrize("budget", [2.0, 0.6])
+def test_loading_does_not_wait_and_no_resident_weight_is_read_twice(twins, held, budget):
+    pair = twins(budget=budget)
+    resident = pair.handle.stats().bytes_read
+    assert (held.offsets, resident > 4 * LAYER) == ([], True)
+    with held.trickling():
+        pair.agree(times=1)
+    assert len(held.offsets) == len(set(held.offsets)) == resident // LAYER
+    stats = pair.handle.stats()
+    ahead = sum(pair.handle.plan.rings["ram"])
+    assert stats.bytes_read <= 17 * LAYER + ahead
+    assert stats.blocks["(loading)"].bytes_read == resident
+    pair.within_budget()
+
+
+def test_a_weight_that_is_used_goes_before_the_others(twins, held):
+    pair = twins(lambda: Net(depth=64), budget=2.0)
+    with held.trickling():
+        same(*(model.layers[60].up.weight + 0 for model in pair))
+        assert len(held.offsets) < 100
+
+
+CHANGES = {
+    "edit": lambda model, _: model.head.weight.data.mul_(2),
+    "replace": lambda model, _: setattr(model.head.weight, "data", torch.ones(WIDTH, WIDTH)),
+    "new parameter": lambda model, _: setattr(model.head, "weight", nn.Parameter(torch.ones(WIDTH, WIDTH))),
+    "array": lambda model, _: model.head.weight.detach().numpy().fill(1),
+    "cast": lambda model, _: model.half().float(),
+    "shrink": lambda _, handle: handle and handle.resize(ram="min"),
+    "release": lambda _, handle: handle and handle.release(),
+    "remove": lambda _, handle: handle and handle.remove(),
+    "offload again": lambda model, handle: handle and headrace.offload(model, ram=6 * LAYER, device="cpu"),
+}
+
+
+@pytest.mark.parametrize("budget", [2.0, 0.6])
+@pytest.mark.parametrize("change", CHANGES)
+def test_changes_while_weights_arrive(twins, held, change, budget):
+    pair = twins(budget=budget)
+    with held.trickling():
+        CHANGES[change](pair.model, pair.handle)
+        CHANGES[change](pair.plain, None)
+        if change in ("shrink", "release"):
+            assert pair.handle.stats().ram_bytes <= (2 * LAYER if change == "shrink" else LAYER)
+        pair.agree()
+        pair.agree_on_state()
+
+
+def test_a_file_that_changes_before_its_weights_arrive_is_an_error(twins, held):
+    pair = twins(budget=2.0)
+    os.truncate(pair.path, 4096)
+    held.let_through()
+    with pytest.raises(headrace.CheckpointError, match=f"{pair.path.name}.*changed"):
+        pair.agree()
+
+
+def test_reads_that_failed_in_the_background_are_made_again(twins, held):
+    pair, held.is_broken = twins(budget=2.0), True
+    held.let_through()
+    wait_for_loading()
+    held.is_broken = False
+    pair.agree()
+    before = pair.moved()
+    pair.agree()
+    assert pair.moved() == before
+
+
+def test_memory_that_is_about_to_be_filled_is_not_free_and_goes_with_the_model(twins, held):
+    pair = twins(lambda: Net(depth=32), budget=2.0)
+    handle, size = pair.handle, size_of(pair.plain)
+    assert host.Unwritten.total > 0.9 * size
+    del pair
+    gc.collect()
+    held.let_through()
+    wait_for_loading()
+    assert (host.Unwritten.total, handle.stats().ram_bytes, len(held.offsets) <= 4) == (0, 0, True)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_shares_the_weights(twins, held):
+    pair = twins(budget=2.0)
+    with held.trickling():
+        before = pair.moved()
+        if not (child := os.fork()):
+            try:
+                pair.agree()
+                os._exit(pair.moved() != before)
+            finally:
+                os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("budget", [2.0, 0.5])
+@pytest.mark.parametrize("kind", KINDS)
+def test_experts_that_are_on_their_way_are_not_read_again(twins, held, kind, budget):
+    pair = twins(KINDS[kind], budget=budget)
+    with held.trickling():
+        route(pair, range(EXPERTS))
+    assert pair.moved() <= size_of(pair.plain) + sum(pair.handle.plan.rings["ram"])
+    pair.within_budget()
