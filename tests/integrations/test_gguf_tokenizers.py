@@ -53,7 +53,7 @@ def test_a_files_tokenizer_equals_the_original(tmp_path, trained):
     assert load_tokenizer(tmp_path / "saved").apply_chat_template(chat)["input_ids"] == ids
 
 
-@pytest.mark.parametrize("pre", [names.split()[0] for names in vocabulary._PATTERNS])
+@pytest.mark.parametrize("pre", [names.split()[0] for names in vocabulary._PRE_TOKENIZERS])
 def test_every_way_of_cutting_text_keeps_all_of_it(trained, pre):
     tokenizer = vocabulary.tokenizer(trained[1] | described(pre=pre), "file", {})
     assert tokenizer.decode(tokenizer.encode(TEXT)) == TEXT

@@ -55,7 +55,7 @@ class Expr:
     | column    | n                   |                    | column % n                                     |
     | row       | n                   |                    | row % n                                        |
     | read      | plane, size, signed | at, and maybe line | a little-endian integer at byte `at` of a cell |
-    | lookup    | Table               | index, within      | table.values[index * table.width + within]     |
+    | lookup    | LookupTable         | index, within      | table.values[index * table.width + within]     |
     | float     |                     | an integer         | the same number                                |
     | bitcast   | one of BIT_FLOATS   | an integer         | the float that has these bits                  |
     | round     | fp16 or bf16        | a float            | the nearest of that dtype                      |
@@ -149,7 +149,7 @@ def row(period: int) -> Expr:
     return node("row", period) if period > 1 else constant(0)
 
 
-class Table(NamedTuple):
+class LookupTable(NamedTuple):
     content: bytes
     dtype: str
     """int32 or float32."""
@@ -164,7 +164,7 @@ def lookup(values: Sequence[Any] | np.ndarray, index: Expr) -> Expr:
     """`values[index]`, which must exist whatever bytes are read. A row of a 2-D table spreads over adjacent columns."""
     array = np.asarray(values)
     dtype, width = "float32" if array.dtype.kind == "f" else "int32", array.shape[1] if array.ndim > 1 else 1
-    return node("lookup", Table(array.astype(dtype).tobytes(), dtype, width), index, column(width))
+    return node("lookup", LookupTable(array.astype(dtype).tobytes(), dtype, width), index, column(width))
 
 
 class Plane(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.backends import fp8
-from headrace.quantization.description import OPERATORS, Expr, Plane, Table
+from headrace.quantization.description import OPERATORS, Expr, LookupTable, Plane
 from headrace.quantization.matrix import Segment
 from headrace.torch_private import outside_inference_mode
 
@@ -110,5 +110,5 @@ def _cells(plane: Plane, size: int, columns: int, span: int, device: torch.devic
 
 
 @functools.cache
-def _table(table: Table, device: torch.device) -> Tensor:
+def _table(table: LookupTable, device: torch.device) -> Tensor:
     return _constant(table.values, device)

@@ -15,16 +15,16 @@ _YARN = {
     "truncate": "yarn_truncate",
 }
 _NEVER = 1e20
-"""A frequency that is divided by more than this does not turn."""
+"""A frequency that is divided by more than this does not rotate."""
 
 
 def parameters(header: Header) -> dict[str, Any]:
     theta = header.get("rope.freq_base", 10000.0)
     found = {"rope_type": "default", "rope_theta": theta} | _scaling(header, theta)
-    is_latent = header.get("attention.kv_lora_rank")  # There the part that turns is a head of its own.
-    if not is_latent and (turning := header.get("rope.dimension_count", math.inf)) < header.head_dim:
-        share = turning / header.head_dim  # The model multiplies it back, and rounds down.
-        found["partial_rotary_factor"] = share if int(share * header.head_dim) == turning else math.nextafter(share, 1)
+    is_latent = header.get("attention.kv_lora_rank")  # There the rotary part is a head of its own.
+    if not is_latent and (rotary := header.get("rope.dimension_count", math.inf)) < header.head_dim:
+        share = rotary / header.head_dim  # The model multiplies it back, and rounds down.
+        found["partial_rotary_factor"] = share if int(share * header.head_dim) == rotary else math.nextafter(share, 1)
     return found
 
 
@@ -73,9 +73,9 @@ def _from_divisors(divisors: torch.Tensor, theta: float) -> dict[str, Any]:
     factor = round(divisors.max().item(), 4)
     if divisors.min() == divisors.max():
         return {"rope_type": "linear", "factor": factor}
-    turning = int((divisors < _NEVER).sum())
-    if (divisors[:turning] == 1).all():
-        return {"rope_type": "proportional", "partial_rotary_factor": turning / len(divisors)}
+    rotary = int((divisors < _NEVER).sum())
+    if (divisors[:rotary] == 1).all():
+        return {"rope_type": "proportional", "partial_rotary_factor": rotary / len(divisors)}
     turns = theta ** -(torch.arange(len(divisors), device=divisors.device) / len(divisors)) / (2 * math.pi)
     for low, high in ((1.0, 4.0), (1.0, 1.0)):  # Llama 3's, and Llama 4's.
         for length in (2**power for power in range(4, 21)):

@@ -18,7 +18,7 @@ _MARKERS = """<|eot_id|> <|eom_id|> <|eot|> <|im_end|> <|end|> <|return|> <|call
 _END_OF_TURN = frozenset(_MARKERS.split())
 
 # Text is cut into words before its bytes are merged. A file has only a name for the patterns that do it.
-_SHORTENED = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -26,16 +26,16 @@ _CHINESE_KOREAN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 
 
 def _by_words(digits: str, letters: str = r"\p{L}", tail: str = r"]+[\r\n]*") -> str:
-    return rf"{_SHORTENED}|{_LEAD}[{letters}]+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}{tail}|{_SPACES}"
+    return rf"{_CONTRACTIONS}|{_LEAD}[{letters}]+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}{tail}|{_SPACES}"
 
 
-def _by_case(digits: str, ending: str = f"{_SHORTENED}?", only: str = "", tail: str = r"[\r\n/]*") -> str:
+def _by_case(digits: str, ending: str = f"{_CONTRACTIONS}?", only: str = "", tail: str = r"[\r\n/]*") -> str:
     upper, lower = (rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}{only}]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
     words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
     return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+{tail}|{_SPACES}"
 
 
-_PATTERNS: dict[str, Sequence[str]] = {
+_PRE_TOKENIZERS: dict[str, Sequence[str]] = {
     "gpt-2 phi-2 mpt olmo exaone4 granite-docling": [_GPT_2],
     "smollm starcoder refact command-r exaone": [r"\p{N}", _GPT_2],
     "llama3 llama-v3 llama-bpe falcon3 lfm2 dbrx smaug-bpe glm4 chatglm-bpe": [_by_words("{1,3}")],
@@ -60,11 +60,11 @@ _PATTERNS: dict[str, Sequence[str]] = {
     ],
     "deepseek-coder": [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CHINESE_KOREAN, r"\p{N}"],
 }
-_WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "lfm2", "glm4", "tekken", "pixtral")
+_IGNORE_MERGES = ("llama3", "llama-v3", "llama-bpe", "falcon3", "lfm2", "glm4", "tekken", "pixtral")
 """A word that is a token is taken whole, whatever the merges would make of it."""
-_BEGUN = ("llama3", "llama-v3", "llama-bpe", "falcon3", "lfm2", "tekken", "pixtral")
-"""These begin a text with their token for that, also where the file does not say so."""
-_COMPOSED = ("qwen2", "qwen35", "deepseek-r1-qwen")
+_ADD_BOS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "lfm2", "tekken", "pixtral")
+"""These put the BOS token first, also where the file does not say so."""
+_NORMALIZE_TO_NFC = ("qwen2", "qwen35", "deepseek-r1-qwen")
 KINDS = ("gpt2", "llama", "gemma4")
 
 
@@ -96,7 +96,7 @@ def tokenizer(metadata: Mapping[str, Any], where: str, arguments: Mapping[str, A
     found = _vocabulary(metadata)
     tokens = found["tokens"]
     is_bytes = found["model"] == "gpt2"
-    backend = _of_bytes(found, where) if is_bytes else _of_pieces(found)
+    backend = _byte_level_bpe(found, where) if is_bytes else _sentencepiece_bpe(found)
     strips = not is_bytes and metadata.get("general.architecture") in ("phi3", "phimoe")
     backend.add_tokens(
         [
@@ -109,7 +109,7 @@ def tokenizer(metadata: Mapping[str, Any], where: str, arguments: Mapping[str, A
     numbers = {
         role: number for role, key in roles.items() if (number := found.get(f"{key}_token_id")) in range(len(tokens))
     }
-    usual = {"bos": not is_bytes or found.get("pre") in _BEGUN, "eos": False}
+    usual = {"bos": not is_bytes or found.get("pre") in _ADD_BOS, "eos": False}
     first, last = ([role] if found.get(f"add_{role}_token", usual[role]) and role in numbers else [] for role in usual)
     backend.post_processor = processors.TemplateProcessing(
         single=[*first, "$A", *last],
@@ -142,17 +142,15 @@ def _merges(found: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [(merge[: (at := merge.index(" ", 1))], merge[at + 1 :]) for merge in found["merges"]]
 
 
-def _of_bytes(found: Mapping[str, Any], where: str) -> Any:
+def _byte_level_bpe(found: Mapping[str, Any], where: str) -> Any:
     name = found.get("pre", "gpt-2")
-    patterns = next((patterns for names, patterns in _PATTERNS.items() if name in names.split()), None)
+    patterns = next((patterns for names, patterns in _PRE_TOKENIZERS.items() if name in names.split()), None)
     if patterns is None:
-        raise CheckpointError(
-            f"{where}: its tokenizer's way of cutting text, {quote(name)}, is not known. {PASS_CONFIG}"
-        )
+        raise CheckpointError(f"{where}: its pre-tokenizer, {quote(name)}, is not known. {PASS_CONFIG}")
     if "merges" not in found:
         raise CheckpointError(f"{where}: its metadata lacks tokenizer.ggml.merges. {PASS_CONFIG}")
-    backend = Tokenizer(models.BPE(_numbers(found["tokens"]), _merges(found), ignore_merges=name in _WHOLE_WORDS))
-    if name in _COMPOSED:
+    backend = Tokenizer(models.BPE(_numbers(found["tokens"]), _merges(found), ignore_merges=name in _IGNORE_MERGES))
+    if name in _NORMALIZE_TO_NFC:
         backend.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     backend.pre_tokenizer = pre_tokenizers.Sequence(
@@ -162,7 +160,7 @@ def _of_bytes(found: Mapping[str, Any], where: str) -> Any:
     return backend
 
 
-def _of_pieces(found: Mapping[str, Any]) -> Any:
+def _sentencepiece_bpe(found: Mapping[str, Any]) -> Any:
     """SentencePiece's merges are not listed: any two pieces that make a third are merged, the best third first."""
     tokens, numbers = found["tokens"], _numbers(found["tokens"])
     if "merges" in found:

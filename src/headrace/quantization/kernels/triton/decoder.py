@@ -10,13 +10,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from headrace.quantization.description import ALL, Expr, Format, Plane, Table, column
+from headrace.quantization.description import ALL, Expr, Format, LookupTable, Plane, column
 from headrace.quantization.kernels.triton.code import TYPES, WIDEST, Bits, Code, Place, Value
 from headrace.quantization.kernels.triton.units import Unit
 
 
 @functools.cache
-def tables_of(format: Format) -> tuple[dict[Table, int], bytes]:
+def tables_of(format: Format) -> tuple[dict[LookupTable, int], bytes]:
     """Where each of its tables starts, and the bytes of them all."""
     starts, content = {}, b""
     for table in dict.fromkeys(part.data for part in format.value.walk() if part.op == "lookup"):

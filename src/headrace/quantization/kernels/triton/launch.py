@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from headrace.quantization.kernels.triton.source import Source
+from headrace.quantization.kernels.triton.source import KernelSource
 
 Launch = Callable[..., None]
 """Takes the two sides of the grid, and then the kernel's arguments."""
 
 
-def function_of(source: Source) -> Any:
+def function_of(source: KernelSource) -> Any:
     """Triton reads a function's text through `inspect`, which looks in `linecache` first."""
     import triton
 
@@ -31,7 +31,7 @@ def function_of(source: Source) -> Any:
     return triton.jit(scope["kernel"])
 
 
-def compile_for(source: Source, target: Any) -> Any:
+def compile_for(source: KernelSource, target: Any) -> Any:
     """Triton keeps the result on disk. Without fusion, every operation rounds on its own, as formats require."""
     import triton
 
@@ -41,7 +41,7 @@ def compile_for(source: Source, target: Any) -> Any:
     return triton.compile(triton.compiler.ASTSource(function, signature), target, options)
 
 
-def load(source: Source, device: torch.device) -> Launch:
+def load(source: KernelSource, device: torch.device) -> Launch:
     """The kernel runs on that device's current stream."""
     import triton
 

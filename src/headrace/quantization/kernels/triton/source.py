@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
     """Whether a barrier follows the loads. Without one, the compiler puts each off until just before its use."""
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     text: str
     """It defines `kernel`, whose parameters are all int64."""
     threads: int
@@ -50,7 +50,7 @@ class Dequantize(NamedTuple):
         units = self.columns // self.unit.size
         return -(-count // self.tiling.rows) * -(-units // _threads(units, self.tiling.warps))
 
-    def source(self) -> Source:
+    def source(self) -> KernelSource:
         unit, size, units = self.unit, self.dtype.itemsize, self.columns // self.unit.size
         threads = _threads(units, self.tiling.warps)
         code = Decoder(self.format, self.columns, unit, self.alignments)
@@ -71,7 +71,7 @@ class Dequantize(NamedTuple):
             *code.lines,
         ]
         planes = [f"plane{plane.number}" for plane in self.format.planes]
-        return Source(_function(["out", "indexes", "count", "tables", "first", *planes], body), threads)
+        return KernelSource(_function(["out", "indexes", "count", "tables", "first", *planes], body), threads)
 
 
 class Product(NamedTuple):
@@ -107,7 +107,7 @@ class Product(NamedTuple):
     def programs(self, count: int) -> int:
         return -(-self.columns // (self.unit.size * self.lanes)) if self.transposed else -(-count // self.tiling.rows)
 
-    def source(self) -> Source:
+    def source(self) -> KernelSource:
         code = Decoder(self.format, self.columns, self.unit, self.alignments)
         work = [
             "program = tl.program_id(0) // batches.to(tl.int32)",
@@ -132,7 +132,7 @@ class Product(NamedTuple):
         parameters += [f"offset{plane.number}" for plane in self.format.planes]
         parameters += [f"{name}{slot}" for slot in range(self.slots) for name in group]
         threads = self.tiling.warps * WARP if self.transposed else self.lanes
-        return Source(_function(parameters, body), threads)
+        return KernelSource(_function(parameters, body), threads)
 
     def _along_rows(self, code: Decoder) -> Iterator[str]:
         """A program sums a few whole rows. Each thread keeps its part of `x` for all of them."""
