@@ -14,7 +14,7 @@ from benchmarks.spec import GB, MB, Case, Model, Workload
 QUESTION = "Explain how a water mill turns grain into flour."
 
 
-def _assisted(load: Callable[..., torch.nn.Module], draft: Model, workload: Workload, scratch: Path) -> torch.nn.Module:
+def assisted(load: Callable[..., torch.nn.Module], draft: Model, workload: Workload, scratch: Path) -> torch.nn.Module:
     model = load(workload, scratch)
     model.generate = partial(model.generate, assistant_model=PLAIN.load(replace(workload, model=draft), scratch))
     return model
@@ -30,10 +30,10 @@ def workloads(directory: Path, small: bool) -> Iterator[Workload]:
         model,
         [Case("A generated token", step, 1, goals, sweeps=0, tokens=tokens)],
         [
-            replace(PLAIN, load=partial(_assisted, PLAIN.load, draft)),
+            replace(PLAIN, load=partial(assisted, PLAIN.load, draft)),
             replace(PLAIN, name="no-draft", same_output=False, note="plain without the draft."),
             replace(
-                ACCELERATE, load=partial(_assisted, ACCELERATE.load, draft), note="its draft is outside the budget."
+                ACCELERATE, load=partial(assisted, ACCELERATE.load, draft), note="its draft is outside the budget."
             ),
             replace(HEADRACE, load=partial(HEADRACE.load, draft=draft.folder), note=rounding),
         ],

@@ -23,7 +23,7 @@ from typer.testing import CliRunner
 
 import headrace
 from headrace.cli import app
-from headrace.server import guard, pictures
+from headrace.server import guard, input_images
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 
@@ -207,7 +207,7 @@ def test_images_come_as_data_and_are_never_taken_for_each_other(tmp_path, monkey
 
     red, blue, words = expected("red"), expected("blue"), plain(model, "what|")
     Image.new("RGB", (8, 8)).save(path := tmp_path / "private.png")
-    monkeypatch.setattr(pictures, "MOST_PIXELS", 1000)
+    monkeypatch.setattr(input_images, "MOST_PIXELS", 1000)
     with serving(model, processor) as served, socket.create_server(("127.0.0.1", 0)) as bait:
         assert ask(data_url("red")) == red != blue == ask(data_url("blue")) and ask() == words
         addresses = [str(path), path.as_uri(), f"http://127.0.0.1:{bait.getsockname()[1]}/a.png"]

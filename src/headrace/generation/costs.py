@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import DynamicCache
 
-from headrace.integrations.transformers.caches import holds_only_attention
+from headrace.integrations.transformers.caches import holds_only_attention, stable_length
 
 
 def _size(config: Any, name: str) -> int:
@@ -19,6 +19,7 @@ class Costs:
     def __init__(self, model: Any) -> None:
         self._config = model.config.get_text_config(decoder=True)
         self._itemsize, self._device = model.dtype.itemsize, model.device
+        self.stable_length = stable_length(model)
         differ = self._config.is_heterogeneous
         self._by_layer = list(self._config.per_layer_config) if differ else [self._config]
         self._hidden, self._heads = self._largest("hidden_size"), self._largest("num_attention_heads") or 1
@@ -62,9 +63,3 @@ class Costs:
     def activations(self, tokens: int, length: int) -> int:
         """Of a pass of that many tokens, in a sequence of that length."""
         return tokens * (self.per_token + length * self.per_score)
-
-    @cached_property
-    def stable_length(self) -> int:
-        """Past this, LongRoPE changes the embedding of every position, so that keys from before are of no use."""
-        rope = getattr(self._by_layer[0], "rope_parameters", None) or {}
-        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else sys.maxsize

@@ -8,7 +8,7 @@ from headrace.errors import OptionError
 from headrace.generation import dialects
 from headrace.generation.prompts import Prompt, Template, check_characters, end_tokens
 from headrace.generation.replies import ChatReply, Reply
-from headrace.server import pictures
+from headrace.server import input_images
 from headrace.server.errors import ApiError
 from headrace.server.jobs import TextJob
 from headrace.server.sampling import Sampling, check_tokens
@@ -47,7 +47,7 @@ class Requests:
         if (urls := image_urls(body)) and not template.takes("image"):
             raise ApiError(400, "This model takes no images.", "messages")
         check_characters(sum(map(_characters, body.messages)) + len(json.dumps(tools)), self._scheduler.most_tokens)
-        images = pictures.decode(urls) if urls else []
+        images = input_images.decode(urls) if urls else []
         messages = [self._message(message, images) for message in body.messages]
         prompt = template.chat(messages, **({"tools": tools} if tools else {}), **self._thinking(body))
         if not prompt.media:

@@ -37,7 +37,8 @@ class ByKernels(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is linear and not kwargs and args[0].dtype == args[1].dtype and args[0].numel() and _is_dense(args[1]):
+        is_linear = func is linear and not kwargs and not torch.compiler.is_compiling()
+        if is_linear and args[0].dtype == args[1].dtype and args[0].numel() and _is_dense(args[1]):
             return _multiply(*args)
         return func(*args, **kwargs or {})
 

@@ -42,8 +42,9 @@ class CacheContext:
         self.most_guesses = MOST_RECURRENT_GUESSES if self._is_recurrent else MOST_GUESSES
 
     def run(self, model: Any, tokens: list[int], guesses: int = 0) -> Tensor:
-        if guesses:
-            self.cache.activate_past_recording(**{"recurrent_states_to_keep": guesses} if self._is_recurrent else {})
+        if guesses:  # A state for every token, since Mamba-1 would scan the others from a state of zeros.
+            states = {"recurrent_states_to_keep": len(tokens)} if self._is_recurrent else {}
+            self.cache.activate_past_recording(**states)
         device, end, accepted = model.device, self.length + len(tokens), _arguments_of(type(model).forward)
         optional = {"position_ids": torch.arange(self.length, end, device=device)[None], "logits_to_keep": guesses + 1}
         inputs = {name: value for name, value in optional.items() if name in accepted}
@@ -102,7 +103,7 @@ def can_take_back(model: Any) -> bool:
     if not _has_recurrent_layers(cache := new_cache(model)):
         return True
     code = inspect.getsource(inspect.getmodule(type(model.get_decoder())) or type(model))
-    saves = "get_recurrent_states_to_keep" in code or "update_recurrent_state" not in code
+    saves = "get_recurrent_states_to_keep" in code or "recurrent_state" not in code
     return saves and hasattr(cache, "get_recurrent_states_to_keep")
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from headrace.integrations.transformers.caches import most_positions, stable_length
 from headrace.integrations.transformers.drafting.contexts import CacheContext, cache_argument
 from headrace.integrations.transformers.drafting.guessing import Choosing
 from headrace.integrations.transformers.drafting.speculation import ATTRIBUTE, Draft, Speculation, draft_of
@@ -19,7 +20,7 @@ from headrace.runtime.engine import ANCHOR
 REPEATABLE = {"num_assistant_tokens_schedule": "heuristic_transient"}
 """The setting with which a draft's length does not follow the clock. Passes of other lengths round differently."""
 
-_SERVED = ("logits_processor", "stopping_criteria", "streamer", "use_cache", "logits_to_keep")
+_SERVED = ("logits_processor", "stopping_criteria", "streamer", "tokenizer", "use_cache", "logits_to_keep")
 _length: ContextVar[int | None] = ContextVar("length", default=None)
 """The number of guesses that the running call asks for. By the time of the loop, transformers has put in a default."""
 
@@ -74,7 +75,7 @@ def _can_speculate(model: Any, input_ids: Tensor, generation_config: Any, **argu
         return False
     if config.output_attentions or config.output_hidden_states or config.prefill_chunk_size:
         return False
-    if config.guidance_scale not in (None, 1) or config.max_length > _stable_length(model) or _adds_a_prompt(model):
+    if config.guidance_scale not in (None, 1) or config.max_length > stable_length(model) or _adds_a_prompt(model):
         return False
     positions = torch.arange(length)
     usual = {"attention_mask": 1, "position_ids": positions, "token_type_ids": 0, "mm_token_type_ids": 0}
@@ -85,15 +86,6 @@ def _can_speculate(model: Any, input_ids: Tensor, generation_config: Any, **argu
         elif name not in _SERVED and (isinstance(value, Tensor) or value):
             return False
     return bool(cache.get_seq_length() < length == getattr(config, "_mask_length", length))
-
-
-def _stable_length(model: Any) -> float:
-    """Past this, some kinds of RoPE embed a position by the length of the pass that it is in."""
-    config = model.config.get_text_config(decoder=True)
-    rope = {} if config.is_heterogeneous else getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return rope["original_max_position_embeddings"]  # type: ignore[no-any-return]
-    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else float("inf")  # type: ignore[no-any-return]
 
 
 def _adds_a_prompt(model: Any) -> bool:
@@ -135,7 +127,8 @@ def _decode(
     repeatable = all(getattr(config, name) == value for name, value in REPEATABLE.items())
     speculation = Speculation(model, draft, choosing, _length.get(), repeatable)
     context = CacheContext(cache, int(cache.get_seq_length()))
-    while not speculation.advance(tokens, context, config.max_length - len(tokens) - 1, choose):
+    end = min(config.max_length, most_positions(model))
+    while not speculation.advance(tokens, context, end - len(tokens) - 1, choose):
         pass
     if streamer is not None:
         streamer.end()

@@ -98,6 +98,8 @@ def pair_up(found: Found, loaded: pretrained.Loaded, absent_gpu: bool = False) -
     if not contexts.can_take_back(model):
         version = transformers.__version__
         _refuse(f"in transformers {version}, {type(model).__name__} cannot take rejected tokens out of its state")
+    if type(model)._sample is not transformers.GenerationMixin._sample:
+        _refuse(f"{type(model).__name__} has a decoding loop of its own")
     draft: Draft
     if isinstance(found, pretrained.Loaded):
         _check_vocabulary(found.model, model.config.get_text_config().vocab_size)

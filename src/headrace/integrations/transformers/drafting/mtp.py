@@ -5,6 +5,7 @@ Given its own output in place of the model's, it goes on. Only its first layer i
 """
 
 import copy
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -50,7 +51,11 @@ class _Guesser(Guesser):
 
     @contextmanager
     def watching(self, start: int) -> Iterator[None]:
+        thread = threading.get_ident()
+
         def keep(module: nn.Module, arguments: Any, output: Any) -> None:
+            if threading.get_ident() != thread:
+                return
             states = output[0]
             if self._states is not None and 0 < start - self._start <= self._states.shape[1]:
                 states = torch.cat([self._states[:, : start - self._start], states], 1)

@@ -5,7 +5,7 @@ making while its chance of being accepted beats what its time would yield at the
 draft that does not pay stops. Its rounds are then forgotten one by one, after which it gets another try.
 """
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import combinations
 from statistics import median
@@ -17,6 +17,7 @@ REMEMBERED = 64
 FEWEST_TIMED = 3
 """With fewer timed guesses, one pause would mislead, and the costs below are assumed."""
 FIRST_DRAFT_COST, FIRST_CHECK_COST = 0.2, 0.1
+USUAL_CHANCES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.95)
 
 
 class Round(NamedTuple):
@@ -31,13 +32,14 @@ class Round(NamedTuple):
 class Pace:
     """Costs are in tokens: those that the same time yields at the present rate."""
 
-    def __init__(self) -> None:
-        self._rounds: deque[Round] = deque(maxlen=REMEMBERED)
+    def __init__(self, first_chances: Sequence[float] = USUAL_CHANCES) -> None:
+        """`first_chances` are those of each grade, until guesses have shown otherwise."""
+        self._first_chances, self._rounds = first_chances, list[Round]()
         self._count_acceptance()
         self._measure_costs()
 
     def record(self, latest: Round) -> None:
-        self._rounds.append(latest)
+        self._rounds = [*self._rounds, latest][-REMEMBERED:]  # A new list, as other threads may be reading.
         self._count_acceptance()
         self._measure_costs()
 
@@ -59,8 +61,7 @@ class Pace:
         return len(lengths) >= REMEMBERED // 4 and all(lengths)
 
     def _count_acceptance(self) -> None:
-        # Each grade starts as if two guesses had shown the draft's confidence to be right.
-        accepted, judged = [2 * (grade + 1) / (GRADES + 0.3) for grade in range(GRADES)], [2] * GRADES
+        accepted, judged = [3 * chance for chance in self._first_chances], [3] * GRADES
         for past in self._rounds:
             for at, grade in enumerate(past.grades[: past.accepted + 1]):
                 accepted[grade] += at < past.accepted

@@ -36,6 +36,8 @@ LARGEST_SHARE = 0.75
 
 
 class QuantizedCopy(Draft):
+    first_chances = (0.5, 0.65, 0.8, 0.92, 0.97, 0.99)  # It errs only where two tokens are close.
+
     def __init__(self) -> None:
         self._holder = nn.Module()
         super().__init__(self._holder)

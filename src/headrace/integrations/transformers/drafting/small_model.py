@@ -1,10 +1,10 @@
 """A draft that is a smaller language model with the same vocabulary."""
 
-import sys
 from contextlib import nullcontext
 from typing import Any
 
 from headrace.integrations.transformers import dense_products
+from headrace.integrations.transformers.caches import most_positions
 from headrace.integrations.transformers.drafting.contexts import CacheContext, Context, new_cache
 from headrace.integrations.transformers.drafting.guessing import Pick
 from headrace.integrations.transformers.drafting.speculation import Draft, Guesser, Guesses, guess_with
@@ -24,12 +24,9 @@ class _Guesser(Guesser):
     def __init__(self, small: Any) -> None:
         self._small, self._context = small, CacheContext(new_cache(small))
         self._uses_kernels = dense_products.are_slow(small)
-        config = small.config.get_text_config(decoder=True)
-        has_table = not getattr(config, "rope_parameters", None)
-        self._positions = getattr(config, "max_position_embeddings", sys.maxsize) if has_table else sys.maxsize
 
     def guesses(self, tokens: list[int], context: Context, pick: Pick) -> Guesses:
-        if len(tokens) + context.most_guesses > self._positions:
+        if len(tokens) + context.most_guesses > most_positions(self._small):
             return
         with dense_products.ByKernels() if self._uses_kernels else nullcontext():
             for start in range(self._context.length, len(tokens), CHUNK):

@@ -5,7 +5,7 @@ token after it are at hand already.
 """
 
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from headrace.integrations.transformers import dense_products
 from headrace.integrations.transformers.drafting.contexts import Context
 from headrace.integrations.transformers.drafting.guessing import Choosing, Guess, Pick
-from headrace.integrations.transformers.drafting.pacing import Pace, Round
+from headrace.integrations.transformers.drafting.pacing import USUAL_CHANCES, Pace, Round
 
 ATTRIBUTE = "_headrace_draft"
 COMPONENT = "draft"
@@ -39,10 +39,12 @@ class Guesser:
 class Draft:
     """What stays with the model from call to call."""
 
+    first_chances: Sequence[float] = USUAL_CHANCES
+
     def __init__(self, weights: nn.Module | None = None) -> None:
         self.weights = weights
         """They stay on the device, inside the model's budget."""
-        self.pace = Pace()
+        self.pace = Pace(self.first_chances)
 
     def begin(self, model: Any) -> Guesser:
         raise NotImplementedError
@@ -64,7 +66,8 @@ class Speculation:
         self, model: Any, draft: Draft, choosing: Choosing, length: int | None = None, repeatable: bool = False
     ) -> None:
         self._model, self._guesser, self._choosing = model, draft.begin(model), choosing
-        self._length, self._repeatable, self._pace = length, repeatable, Pace() if repeatable else draft.pace
+        self._length, self._repeatable = length, repeatable
+        self._pace = Pace(draft.first_chances) if repeatable else draft.pace
         self._uses_kernels = dense_products.are_slow(model)
         self._has_guessed = False
 
