@@ -1,6 +1,10 @@
 """Runs code that was written for CUDA on MPS or on the CPU.
 
 A torch function mode rewrites the arguments of tensor operations. What such a mode never sees is patched.
+
+Wrapping only the functions that take a device would spare the other operators a call in Python. But torch knows its
+functions by identity: TorchScript cannot compile a wrapped factory, `with torch.device(...)` would pass it over, and a
+tensor subclass would no longer be given the `Tensor.to` that it looks for.
 """
 
 import contextlib
