@@ -1,3 +1,5 @@
+import gc
+import os
 import sys
 
 import platformdirs
@@ -12,6 +14,10 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on being imported, which transformers brings about.
+gc.set_threshold(*gc.get_threshold()[:2], 200)  # Full collections would take a tenth of the time of the imports.
+
 
 KERNELS = platformdirs.user_cache_path("headrace") / "kernels"
 """All tests share the compiled kernels."""
@@ -22,6 +28,10 @@ NOT_ON_WINDOWS = {
     "file_that_changes": "it refuses the writer",
 }
 """Parts of the names of tests, and why Windows cannot run them."""
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Later collections need not look at the imported libraries again.
 
 
 def pytest_runtest_setup(item):

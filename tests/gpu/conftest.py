@@ -12,10 +12,6 @@ from headrace.runtime.engine import all_engines
 REAL = torch.cuda.is_available()
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each test collects garbage, which need not look at the imported libraries again.
-
-
 @pytest.fixture
 def device(request):
     return torch.device("cuda", 0) if REAL else request.getfixturevalue("sim")
@@ -28,7 +24,7 @@ def sim(monkeypatch):
         pytest.skip("torch has one accelerator for each process, and here that is CUDA")
     device = simgpu.install()
     simgpu.reset()
-    gc.freeze()  # Nor at what earlier tests have imported and cached.
+    gc.freeze()  # Each test collects garbage, which need not look at what earlier ones have imported and cached.
     monkeypatch.setattr("headrace.runtime.policy.budgets._all", WeakSet())  # Their models would take shares.
     all_engines().clear()
     yield device

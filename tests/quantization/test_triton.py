@@ -22,8 +22,6 @@ from headrace.tensors.layout import Layout
 
 REAL = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if REAL else torch.device("cpu")
-if not REAL:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on being imported.
 pytest.importorskip("triton")
 
 SOME = ["Q4_K", "Q6_K", "IQ3_XXS", "e4m3 in blocks", "int4 by lines"]
