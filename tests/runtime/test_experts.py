@@ -258,6 +258,8 @@ def test_experts_that_are_stored_transposed_are_read_one_by_one(device, tmp_path
 @pytest.mark.parametrize("adapters", [1, 2])
 def test_a_lora_on_the_experts_reads_only_the_picked_also_in_training(device, tmp_path, adapters):
     peft, cls = pytest.importorskip("peft"), transformers.Qwen3MoeForCausalLM
+    if adapters > 1:
+        pytest.importorskip("peft", "0.20")  # Earlier ones allow one adapter on parameters.
     config = cls.config_class(**SMALL, moe_intermediate_size=128, num_experts=2 * EXPERTS, num_experts_per_tok=2)
     cls(config).save_pretrained(tmp_path)
     options = {"experts_implementation": "grouped_mm"}
