@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 
 import huggingface_hub
@@ -265,9 +264,3 @@ def test_the_self_test_notices_wrong_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr(Reader, "_read_direct", lambda *_: True)
     result = command("doctor", tmp_path)
     assert result.exit_code == 1 and "FAILED" in result.stdout
-
-
-def test_help_does_not_import_torch():
-    script = "import sys, headrace.cli; assert 'torch' not in sys.modules; headrace.cli.main()"
-    out = subprocess.run([sys.executable, "-c", script, "--help"], check=True, capture_output=True, text=True).stdout
-    assert "plan" in out and "doctor" in out

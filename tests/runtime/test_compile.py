@@ -2,6 +2,7 @@ import pytest
 import torch
 from helpers import same
 from torch._dynamo.testing import CompileCounter
+from torch._inductor import config as inductor_config
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +35,8 @@ def test_compiled_blocks_share_one_graph(twins, how, budget):
     pair.within_budget()
 
 
+# Trying out vector instructions and precompiling their headers would take the C++ compiler half a minute.
+@inductor_config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})
 def test_inductor(twins):
     pair = twins()
     for model in pair:
