@@ -198,6 +198,8 @@ def _copy(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool = 
         if crosses:
             stream.wait_stream(other)
         is_pinned = (upload or download) and pinned.covers(*span(host))
+        if ledger.intel and non_blocking and upload and not is_pinned:
+            ledger.report("a non-blocking copy to an Intel GPU leaves a pinned duplicate in torch's cache")
         tick = _launch("copy", [use for use in ((source, False), (destination, True)) if on_device(use[0])], stream)
         if crosses:
             other.wait_stream(stream)

@@ -10,6 +10,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -20,6 +21,8 @@ from headrace.backends.base import Event, Stamp
 from headrace.torch_private import outside_inference_mode
 
 log = logging.getLogger("headrace")
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 _pinned: dict[int, mmap.mmap] = {}
 """By address. Held here, pages cannot be unmapped while they are pinned, whenever Ctrl-C comes."""
@@ -34,6 +37,7 @@ class CudaBackend:
     for_rings = False
     has_fp8 = True
     defers_copies = False
+    _non_blocking = True
 
     def __init__(self, device: torch.device, pin: bool) -> None:
         self.device, self._index = device, device.index  # torch takes several microseconds longer over a device.
@@ -129,7 +133,7 @@ class CudaBackend:
                 for event in after:
                     self._copies.wait_event(event)
                 for destination, source in pairs:
-                    destination.copy_(source, non_blocking=True)
+                    destination.copy_(source, non_blocking=self._non_blocking)
                 return self._record(self._copies)
         except KeyboardInterrupt:  # It may have come while the streams were being switched.
             with self._api.device(self._index):
@@ -173,7 +177,7 @@ class CudaBackend:
         free, total = self._driver_memory()
         if self.shares_ram:  # The driver counts the page cache as used, though that gives way.
             free = host.memory()[0]
-        elif self._has_wddm and (used := self.used_by_all()) is not None:
+        elif (self._has_wddm or torch.version.hip) and (used := self.used_by_all()) is not None:
             free = min(free, total - used)
         allocated = self._api.memory_allocated(self.device)
         cached = self._api.memory_reserved(self.device) - allocated
@@ -184,10 +188,17 @@ class CudaBackend:
         return self._api.mem_get_info(self.device)
 
     def used_by_all(self) -> int | None:
-        """What `nvidia-smi` shows, or None if it cannot be had. Under WDDM `mem_get_info` overlooks other programs."""
+        """The VRAM that all programs use, or None if it cannot be had.
+
+        `mem_get_info` overlooks other programs under WDDM, and with AMD's Linux driver those that only draw.
+        """
         try:
+            if torch.version.hip:  # torch would ask AMD SMI, which is not installed with it.
+                card = self._api.get_device_properties(self.device)
+                address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+                return int((PCI_DEVICES / address / "mem_info_vram_used").read_text())
             return self._api.device_memory_used(self.device)
-        except Exception:  # NVML and AMD SMI have error classes of their own, and may not be there to import.
+        except Exception:  # NVML has error classes of its own, and may not be there to import. Only Linux has sysfs.
             return None
 
     def allocated(self, restart: bool = False) -> tuple[int, int]:

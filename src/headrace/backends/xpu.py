@@ -9,11 +9,14 @@ from headrace.backends.cuda import CudaBackend
 
 
 class XpuBackend(CudaBackend):
+    _non_blocking = False
+    """Or torch would stage each copy in pinned RAM of its own, which it keeps and no budget counts."""
+
     def __init__(self, device: torch.device, pin: bool) -> None:
         super().__init__(device, pin=False)
 
     def _is_integrated(self, properties: Any) -> bool:
-        return getattr(properties, "is_integrated_gpu", False)  # Older releases of torch do not tell.
+        return getattr(properties, "is_integrated_gpu", False)  # torch 2.11 does not tell.
 
     def _event(self) -> Any:
         return self._api.Event()
