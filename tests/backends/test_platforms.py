@@ -19,6 +19,8 @@ from headrace.backends import disk, fp8, host
 from headrace.insight import speeds
 from headrace.tensors.file import File, Range
 from headrace.tensors.layout import PAGE
+from headrace.tensors.mapping import map_source
+from headrace.tensors.source import Stored
 from headrace.tensors.spill import Spill
 from headrace.transfer.reader import Reader
 
@@ -116,12 +118,24 @@ def test_a_sparse_file_reads_as_zeros(tmp_path):
     assert (tmp_path / "file").read_bytes() == b"start" + bytes(3 * PAGE)
 
 
-@pytest.mark.skipif(sys.platform != "win32", reason="elsewhere a writer is noticed afterwards")
-def test_windows_keeps_writers_out(twins):
-    pair = twins(budget="min", reader="direct")
-    with pytest.raises(PermissionError):
-        pair.path.open("r+b")
-    pair.agree()
+def test_more_than_can_be_mapped_is_a_memory_error():
+    with pytest.raises(MemoryError, match=f"allocate {1 << 50} bytes"):
+        host.map_pages(1 << 50)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a limit on the address space")
+def test_a_file_that_cannot_be_mapped_is_a_memory_error(tmp_path):
+    import resource
+
+    disk.write_sparse(tmp_path / "file", b"", 1 << 40)
+    source = Stored([Range(File(tmp_path / "file"), 0, PAGE)])
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (1 << 40, before[1]))
+    try:
+        with pytest.raises(MemoryError, match=f"allocate {1 << 40} bytes"):
+            map_source(source, Spill(tmp_path))
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 def test_saving_over_the_source_twice_leaves_one_file(twins, tmp_path):

@@ -19,18 +19,25 @@ WINDOWS_SHORTAGES = 1450, 1455
 """ERROR_NO_SYSTEM_RESOURCES and ERROR_COMMITMENT_LIMIT ("the paging file is too small")."""
 
 
+@contextlib.contextmanager
+def raising_memory_error(nbytes: int) -> Iterator[None]:
+    """`mmap` reports a lack of memory as an `OSError`. The engine evicts weights and retries on a `MemoryError`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ENOMEM and getattr(error, "winerror", None) not in WINDOWS_SHORTAGES:
+            raise
+        raise MemoryError(f"Tried to allocate {nbytes} bytes of RAM: {error.strerror}") from error
+
+
 def map_pages(nbytes: int, populate: bool = False) -> mmap.mmap:
     """Fresh memory, in huge pages where the system has them, that goes back to the system when dropped.
 
     The system counts a page as free until it is written to. So what is not about to be filled should be populated.
     """
     # Copy-on-write keeps the pages private after a fork. Windows has no fork, and would copy each page once.
-    try:
+    with raising_memory_error(nbytes):
         pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)
-    except OSError as error:
-        if error.errno != errno.ENOMEM and getattr(error, "winerror", None) not in WINDOWS_SHORTAGES:
-            raise
-        raise MemoryError(f"Tried to allocate {nbytes} bytes of RAM: {error.strerror}") from error
     if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)

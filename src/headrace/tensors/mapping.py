@@ -18,6 +18,7 @@ import numpy
 import torch
 
 from headrace import torch_private
+from headrace.backends import host
 from headrace.tensors.file import File
 from headrace.tensors.layout import window
 from headrace.tensors.source import Source, Stored
@@ -61,7 +62,8 @@ def map_source(source: Source, spill: Spill) -> torch.Tensor:
     with _lock:
         pages = next((old for old in _mappings if old.file is file and old.take(offset, offset + nbytes)), None)
         if pages is None:
-            pages = _Mapping(file.fd, file.size, access=mmap.ACCESS_COPY)
+            with host.raising_memory_error(file.size):  # The system counts all pages that could be written to.
+                pages = _Mapping(file.fd, file.size, access=mmap.ACCESS_COPY)
             pages.file, pages.edges = file, [offset, offset + nbytes]
             _mappings.add(pages)
         data = window(torch.frombuffer(pages, dtype=torch.uint8), offset, nbytes)
@@ -95,6 +97,8 @@ def _differs(mapped: torch.Tensor, source: Source) -> bool:
 
 def _may_have_private_pages(mapped: torch.Tensor) -> bool:
     """Linux tells, for each page, whether it is present (bit 63), swapped (62) and a file's (61)."""
+    if sys.platform != "linux":  # A file of that name would be another process's, as under Wine.
+        return True
     first, last = mapped.data_ptr() // mmap.PAGESIZE, (mapped.data_ptr() + len(mapped) - 1) // mmap.PAGESIZE
     try:
         flags = numpy.fromfile("/proc/self/pagemap", numpy.uint64, last + 1 - first, offset=8 * first) >> 61
