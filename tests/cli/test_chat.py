@@ -14,6 +14,7 @@ from cli.test_cli import PLAIN_TEMPLATE, answer, continuation, letter_tokenizer,
 from PIL import Image
 from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 from server.serving import LINEAR, byte_tokenizer, plain, tiny, vision_model
 
 from headrace.cli import chat, messages, terminal
@@ -84,7 +85,9 @@ def test_a_full_context_is_said_and_the_chat_goes_on(model, folder):
     assert "context holds 64. Type /clear" in result.stderr
 
 
-def test_the_editor_edits_and_takes_a_paste_whole():
+def test_the_editor_edits_and_takes_a_paste_whole(monkeypatch):
+    if sys.platform == "win32":  # There, it draws only on a console.
+        monkeypatch.setattr("prompt_toolkit.output.create_output", lambda stream: DummyOutput())
     keys = ["ab\x1b[Dx\r", "\x1b[200~one\r\ntwo\x1b[201~\r", "dropped\x03", "/exit\r", "/clear\r", "\x04"]
     with create_pipe_input() as keyboard, create_app_session(keyboard):
         keyboard.send_text("".join(keys))

@@ -14,7 +14,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 from typer.testing import CliRunner
 
 import headrace
@@ -154,6 +154,8 @@ def test_what_a_language_model_cannot_take_is_refused(llama, tmp_path):
 
 @pytest.mark.parametrize("how", ["interrupt", "closed pipe"])
 def test_an_interrupt_or_a_closed_pipe_is_quiet(tmp_path, how):
+    if how == "interrupt" and sys.platform == "win32":
+        pytest.skip("Windows sends Ctrl-C only to all the processes of a console")
     tiny_model(max_position_embeddings=10**5).save_pretrained(tmp_path)
     # Words with spaces between them: older versions of transformers hold text back until its word ends.
     words = {"a": 0} | {f"Ġw{index}": index for index in range(1, 28)}
@@ -270,7 +272,8 @@ def test_a_lora_that_does_not_fit_is_refused(llama, tmp_path, fault):
     adapted(tmp_path, **{"shapes": {"hidden_size": 16}, "depth": {"num_hidden_layers": 1}}.get(fault, {}))
     weights, config = tmp_path / "adapter_model.safetensors", tmp_path / "adapter_config.json"
     if fault == "names":
-        save_file({name.replace("layers", "blocks"): tensor for name, tensor in load_file(weights).items()}, weights)
+        tensors = load(weights.read_bytes())  # Windows does not replace a file that is mapped.
+        save_file({name.replace("layers", "blocks"): tensor for name, tensor in tensors.items()}, weights)
     elif fault == "targets":
         config.write_text(json.dumps(json.loads(config.read_text()) | {"target_modules": ["to_q"]}))
     elif fault == "damage":

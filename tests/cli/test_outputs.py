@@ -34,9 +34,13 @@ def test_no_output_names_an_input(loads, tmp_path, monkeypatch, victim):  # noqa
     for path in map(Path, [*VICTIMS, "m/model_index.json"]):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("precious")
-    os.symlink(victim, "soft.json")
     os.link(victim, "hard.json")
-    spellings = [("-o", victim), ("-o", tmp_path / "m" / ".." / victim), ("-o", "hard.json"), ("--report", "soft.json")]
+    spellings = [("-o", victim), ("-o", tmp_path / "m" / ".." / victim), ("--report", "hard.json")]
+    if sys.platform == "win32":  # It ignores case, and allows symbolic links to few users.
+        spellings.append(("-o", victim.upper()))
+    else:
+        os.symlink(victim, "soft.json")
+        spellings.append(("-o", "soft.json"))
     for flag, name in spellings:
         assert "would overwrite" in refusal(*VICTIMS[victim], flag, name)
     assert not loads and Path(victim).read_text() == "precious"
@@ -53,19 +57,22 @@ def test_redirected_input_is_kept_and_earlier_results_are_not(tmp_path, monkeypa
         assert outputs.Inputs([], [str(tmp_path)]).writable(tmp_path / "out.png")
 
 
-def test_a_failed_write_leaves_the_old_file(tmp_path):
-    path, link = tmp_path / "out.png", tmp_path / "link.png"
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_failed_write_leaves_the_old_file(tmp_path, linked, request):
+    path = name = tmp_path / "out.png"
     path.write_text("old")
     path.chmod(0o600)
-    link.symlink_to(path)
+    if linked:
+        request.getfixturevalue("symlinks")
+        (name := tmp_path / "link.png").symlink_to(path)
     mode = path.stat().st_mode
-    with pytest.raises(OSError), outputs.replacing(link) as partial:
+    with pytest.raises(OSError), outputs.replacing(name) as partial:
         partial.write_text("half")
         raise OSError
-    assert path.read_text() == "old" and len(list(tmp_path.iterdir())) == 2
-    with outputs.replacing(link) as partial:
+    assert path.read_text() == "old" and len(list(tmp_path.iterdir())) == 1 + linked
+    with outputs.replacing(name) as partial:
         partial.write_text("new")
-    assert path.read_text() == "new" and link.is_symlink() and path.stat().st_mode == mode
+    assert path.read_text() == "new" and name.is_symlink() == linked and path.stat().st_mode == mode
 
 
 def test_an_interrupt_keeps_the_old_answers_and_the_new(tmp_path, capsys):

@@ -80,7 +80,8 @@ def read_piped() -> str:
         if sys.stdin is None or stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode):
             return ""
     # A script may pass on a pipe that it never closes.
-    hint = threading.Timer(3, terminal.note, ["Waiting for standard input to end. If there is none, add </dev/null."])
+    words = f"Waiting for standard input to end. If there is none, add <{os.devnull}."
+    hint = threading.Timer(3, terminal.note, [words])
     hint.start()
     try:
         return read_stdin()

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 
 from headrace.cli import files, terminal
 
-HELP = "Enter sends, and Alt-Enter adds a line. Ctrl-C stops an answer. /clear starts anew, and /bye ends the chat."
+NEW_LINE = "Esc then Enter" if sys.platform == "win32" else "Alt-Enter"  # There, Alt-Enter is for the full screen.
+HELP = f"Enter sends, and {NEW_LINE} adds a line. Ctrl-C stops an answer. /clear starts anew, and /bye ends the chat."
 CLEAR, BYE = "/clear", "/bye"
 
 
 def read() -> Iterator[str]:
-    texts = _typed() if sys.stdin.isatty() else files.piped_lines()
+    # On Windows the editor needs standard output to be the console, whichever stream it is given.
+    has_editor = sys.stdin.isatty() and (sys.platform != "win32" or sys.stdout.isatty())
+    texts = _typed() if has_editor else files.piped_lines()
     return (message for text in texts if (message := text.strip()))
 
 

@@ -117,8 +117,8 @@ def growing(path: Path | None) -> Iterator[TextIO]:
     if path is None:
         yield sys.stdout
     elif path.exists():
-        with replacing(path, keep_partial=True) as partial, open(partial, "w") as file:
+        with replacing(path, keep_partial=True) as partial, open(partial, "w", encoding="utf-8") as file:
             yield file
     else:
-        with open(path, "w") as file:
+        with open(path, "w", encoding="utf-8") as file:
             yield file

@@ -1,5 +1,8 @@
 """Printing. Whatever a model, a file or a user wrote reaches the terminal as text and nothing else."""
 
+import errno
+import io
+import os
 import re
 import signal
 import sys
@@ -37,7 +40,23 @@ def _write(stream: TextIO, text: str) -> None:
 
 def out(text: str) -> None:
     """A piece of the result, shown at once."""
-    _write(sys.stdout, text)
+    if sys.platform == "win32":
+        _out_on_windows(text)
+    else:
+        _write(sys.stdout, text)
+
+
+def _out_on_windows(text: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and not os.environ.get("PYTHONIOENCODING"):
+        sys.stdout.reconfigure(encoding="utf-8")  # A file or a pipe has a code page, which lacks most characters.
+    try:
+        _write(sys.stdout, text)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # This is how Windows reports that the pipe's reader has gone.
+            raise
+        with open(os.devnull, "wb") as nowhere:  # Or the flush at exit would fail in the same way.
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from error
 
 
 def note(line: str) -> None:
@@ -103,7 +122,8 @@ def _explain(error: Exception) -> str | None:
         return f"this needs {error.name}. Install it with: pip install 'headrace[{_EXTRAS[error.name]}]'"
     if isinstance(error, HeadraceError | OSError | ImportError):
         return str(error).strip()
-    if isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
-        cause = ". ".join(" ".join(str(error).split()).split(". ")[:2]).rstrip(".")  # The rest is allocator detail.
+    if isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())) or type(error) is MemoryError:
+        sentences = " ".join(str(error).split()).split(". ")[:2]  # The rest is allocator detail.
+        cause = ". ".join(sentences).rstrip(".") or "Out of memory"
         return f"{cause}. Leave more room with a lower --vram or --ram, or ask for a smaller batch, prompt or picture."
     return None
