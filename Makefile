@@ -11,8 +11,7 @@ WANTED_newest = --upgrade --upgrade-strategy eager
 QUANTIZED_TESTS = tests/formats/test_pickled.py tests/integrations/test_formats.py tests/integrations/test_loader.py
 WRITERS = compressed-tensors comfy-kitchen autoawq==0.2.7.post3 'auto-gptq; python_version < "3.12"' nvidia-modelopt optimum-quanto
 WRITERS += loguru omegaconf antlr4-python3-runtime==4.9.3 'pulp<4' scipy nvidia-ml-py ninja
-WINDOWS_TESTS ?= tests/backends tests/tensors tests/transfer/test_reading.py tests/runtime/test_failures.py \
-    tests/quantization/test_cpu_kernels.py
+WINDOWS_TESTS ?= @tests/windows/tests.txt
 
 .PHONY: demo test test-quantized test-random test-writers test-gguf test-windows test-oldest test-newest lint
 .PHONY: install-transformers install-dev install-oldest install-newest
@@ -51,9 +50,9 @@ test-gguf: install-dev
 	$(BIN)/python tests/gguf_files/make.py $(LLAMA_CPP) --wide --out .venv/gguf
 	HEADRACE_WIDE_GGUF=.venv/gguf LLAMA_CPP=$(LLAMA_CPP) $(BIN)/pytest tests/integrations/test_gguf_*.py
 
-# The Windows builds of Python and torch, under Wine. WINDOWS_TESTS=tests runs everything.
+# The Windows builds of Python and torch, under Wine. WINDOWS_TESTS=FILE chooses other tests.
 test-windows:
-	OMP_NUM_THREADS=1 tests/windows/wine.sh -u -m pytest $(WINDOWS_TESTS)
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 tests/windows/wine.sh -u -m pytest -rfEs $(WINDOWS_TESTS)
 
 # The two ends of what pyproject.toml admits. Each has an environment of its own, and ignores TORCH.
 test-oldest test-newest: test-%: install-%

@@ -189,6 +189,7 @@ def test_standard_names_are_preferred_in_order(tmp_path):
 
 def test_the_only_file_or_index_is_taken(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))  # Windows' name for it.
     write(tmp_path / "Mon Modèle.SafeTensors", "a")
     (tmp_path / "._Mon Modèle.SafeTensors").write_bytes(b"left by macOS")
     assert list(read_entries("~")[0]) == ["a"]

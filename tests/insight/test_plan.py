@@ -1,5 +1,6 @@
 """`plan` and `doctor`."""
 
+import gc
 import json
 import os
 import shutil
@@ -166,6 +167,8 @@ def test_of_a_model_on_the_hub_only_headers_are_fetched(kind, request, hub, tmp_
     remote = planned("some/model")
     assert remote.tiers == planned(source).tiers and remote.transfer_seconds_per_pass > 0
     assert {each.suffix for each in (tmp_path / "hub").rglob("*") if each.is_file()} == {".json"}
+    if sys.platform == "win32":
+        gc.collect()  # Under Wine, a deleted file keeps its name while it is open.
     next(source.rglob("*.safetensors")).unlink()
     with pytest.raises(headrace.CheckpointError, match=r"some/model.*(is missing|no safetensors file)"):
         planned("some/model")

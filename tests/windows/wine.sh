@@ -13,7 +13,6 @@ done
 export WINEPREFIX=$home/prefix WINEDEBUG=${WINEDEBUG:--all}
 export WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe="  # No dialogs, and no menu entries.
 export WINEPATH="Z:$home/python/Library/bin"
-export PYTHONPATH="Z:$PWD/src;Z:$PWD/tests/windows"
 export KMP_AFFINITY=disabled  # Otherwise torch's OpenMP stops at a call that Wine lacks.
 
 set_up() {
@@ -32,6 +31,9 @@ set_up() {
     x86_64-w64-mingw32-ld --shared --entry 0 -o "$home/python/bcryptprimitives.dll" "$home/random.def"
 
     wine winecfg -v win10
+    # Windows' default, which Wine does not have: a paging file of a size that the system chooses.
+    wine reg add 'HKLM\SYSTEM\CurrentControlSet\Control\Session Manager\Memory Management' /f \
+        /v PagingFiles /t REG_MULTI_SZ /d '?:\pagefile.sys'
 }
 
 wanted=$(cat pyproject.toml tests/windows/wine.sh | cksum)
@@ -40,5 +42,8 @@ if [ "$(cat "$home/ready" 2>/dev/null)" != "$wanted" ]; then
     echo "$wanted" >"$home/ready"
 fi
 
+# Only now, since the Python of Linux would load Wine's sitecustomize.py too.
+export PYTHONPATH="Z:$PWD/src;Z:$PWD/tests/windows"
+export PYTHONPYCACHEPREFIX="Z:$home/bytecode" PYTHONDONTWRITEBYTECODE=  # Or each process would compile torch anew.
 # Under Wine, Python starts only if its standard streams are pipes or a terminal.
 : | wine "$home/python/python.exe" "$@" 2>&1 | cat
