@@ -92,7 +92,7 @@ def plan(source: str | os.PathLike[str], *, disk_speed: Any = None, bus_speed: A
             from headrace.integrations.transformers.drafting import loading as drafts
 
             found = stack.enter_context(drafts.find(draft, source, options, kwargs, is_dry=True))
-        loaded, future_home = stack.enter_context(dry_run.load(source, options, kwargs))
+        loaded, download_folder = stack.enter_context(dry_run.load(source, options, kwargs))
         roots, options, values = targets.roots_of(loaded.model), loaded.options, loaded.match.values
         if draft is not None:
             pair = drafts.pair_up(found, loaded, absent_gpu)
@@ -100,7 +100,7 @@ def plan(source: str | os.PathLike[str], *, disk_speed: Any = None, bus_speed: A
             stack.enter_context(pair.explaining_budgets())
         shares = dry_run.expert_shares(roots)
         preview = partial(Preview, roots, values=values, expert_shares=shares, absent_gpu=absent_gpu)
-        return forecast(preview, options, speeds, future_home)
+        return forecast(preview, options, speeds, download_folder)
 
 
 def _splits(kwargs: dict[str, Any]) -> bool:

@@ -33,7 +33,7 @@ class Need(Enum):
 
 
 class Rings(NamedTuple):
-    """A tier's two rings: one for reading ahead, and one for experts, so that neither waits behind the other."""
+    """A tier's two rings: one for prefetching, and one for experts, so that neither waits behind the other."""
 
     ordered: int = 0
     routed: int = 0

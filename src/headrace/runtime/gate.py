@@ -156,9 +156,8 @@ class Gate:
 
     @never_compiled
     def _enter(self, store: Store) -> tuple[int, Any]:
-        return store.enter(self._blocks), store.ledger.journal.enter(
-            self.name, store.backend
-        ) if self.is_block else None
+        loans, journal = store.enter(self._blocks), store.ledger.journal
+        return loans, journal.enter(self.name, store.backend) if self.is_block else None
 
     @never_compiled
     def _leave(self, store: Store, loans: int, timing: Any, bound: list[tuple[Slot, binding.Bound]]) -> None:

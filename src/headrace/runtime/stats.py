@@ -43,7 +43,7 @@ class Stats:
     """Counted since `offload`, loading included."""
 
     bytes_read: int
-    """From files, read-ahead included."""
+    """From files, prefetches included."""
     bytes_to_device: int
     """To a GPU."""
     bytes_spilled: int

@@ -63,7 +63,7 @@ class Reader:
         self._mode, self._speed = mode, speed or Speedometer()
         self._workers = Workers("read", THREADS)
         self._local = threading.local()
-        self._chance = random.Random()
+        self._rng = random.Random()
 
     def read(
         self,
@@ -118,7 +118,7 @@ class Reader:
         if self._mode in ("buffered", "direct") or not (once or is_slow):
             return False
         # Asking for a page fetches it, so different ones are asked for each time.
-        return all(disk.is_cached(piece.file.fd, piece.offset + self._chance.randrange(piece.nbytes)) for _ in range(2))
+        return all(disk.is_cached(piece.file.fd, piece.offset + self._rng.randrange(piece.nbytes)) for _ in range(2))
 
     def _read_direct(self, reads: list[Read], out: torch.Tensor) -> bool:
         """False if the file system refuses, or if a read came back short."""

@@ -1,4 +1,4 @@
-"""The read-ahead queue: keeps the disk and the bus busy with the batch that will be needed next.
+"""The prefetch queue: keeps the disk and the bus busy with the batch that will be needed next.
 
 On a GPU a load has two hops, each with its ring: files to pinned RAM, and from there to the device. That takes
 three waits. The computation waits for the copy; the copy waits for the last computation on its span; and a reader

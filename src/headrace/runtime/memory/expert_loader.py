@@ -84,7 +84,7 @@ class ExpertLoader:
             passing = {block: origin for block in blocks if (origin := _passing_origin(block.weights[0])) is not None}
             arrived = dict(zip(passing, batch.views(span, list(passing.values())), strict=True))
             staying = [block.weights[0] for block in blocks if block not in passing]
-            self._tiers.unload(staying, batch, span)
+            self._tiers.distribute(staying, batch, span)
             arrived |= {self._tiers.blocks[weight.block]: weight.storage.data for weight in staying}  # type: ignore[misc]
             del span
             yield arrived
@@ -94,7 +94,7 @@ class ExpertLoader:
         """Give an expert's storages their bytes."""
         self.pick([expert])
         for _, batch, span in self._receive([expert] if _is_absent(expert) else [], expert.name):
-            self._tiers.unload(expert.weights, batch, span)
+            self._tiers.distribute(expert.weights, batch, span)
 
     def _receive(self, experts: Sequence[Block], name: str) -> Iterator[tuple[list[Block], Batch, torch.Tensor]]:
         tiers, absent = self._tiers, set(experts)

@@ -224,7 +224,7 @@ class Store:
             streamer.follow(_forecast(weakref.proxy(self), self._order), claimed=batch is not None)
         streamer.top_up()
         if batch:
-            self.tiers.unload(block.weights, batch, streamer.receive())
+            self.tiers.distribute(block.weights, batch, streamer.receive())
 
     def _note_need(self, previous: Block | None, batch: Batch) -> None:
         """An operator or a module that takes weights from several blocks needs them all in the ring at once."""

@@ -189,7 +189,7 @@ class Tiers:
         with outside_inference_mode():
             return empty_bytes(nbytes, self.backend.device)
 
-    def unload(self, weights: Iterable[Weight], batch: Batch, span: torch.Tensor) -> None:
+    def distribute(self, weights: Iterable[Weight], batch: Batch, span: torch.Tensor) -> None:
         """Give these weights their parts of a batch that has landed."""
         for weight in weights:
             if weight.storage.state is State.ABSENT and (origin := weight.origin()) is not None:

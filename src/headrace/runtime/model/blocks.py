@@ -141,7 +141,7 @@ def is_called_experts(name: str, module: nn.Module) -> bool:
 def group(
     gated_modules: Sequence[GatedModule], partial: Mapping[Weight, Sequence[Weight]], routed: Container[int]
 ) -> list[Block]:
-    """Weights that the same gated_modules use travel together, so a tied weight is a block of its own.
+    """Weights that the same modules use travel together, so a tied weight is a block of its own.
 
     `partial` has the weights that are needed in part, each with its experts if it has any.
     `routed` has the identities of the lists from which a router was seen to choose.

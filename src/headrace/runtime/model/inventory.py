@@ -117,7 +117,7 @@ def refuse_unusable(found: list[Found], device: torch.device) -> None:
             raise OptionError(f"{name!r} is {dtype}, which {device} does not have. Pass dtype=torch.float32.") from None
 
 
-def _is_a_filter(tensor: Found) -> bool:
+def _is_convolution(tensor: Found) -> bool:
     return any(hasattr(module, "kernel_size") for module in tensor.modules)
 
 
@@ -172,8 +172,8 @@ class Inventory:
         for entry in found:
             if entry.is_shard and isinstance(entry.value, Lazy) and not entry.value._storage.owner():
                 entry.value = self._cut_out(entry.value)
-        narrowed = self._narrow(found, selection) if arriving else set()
-        for entry in (entry for entry in found if entry not in narrowed):
+        quantized = self._quantize(found, selection) if arriving else set()
+        for entry in (entry for entry in found if entry not in quantized):
             if not (arriving or entry.value.device == device):
                 continue
             large = entry.streamable and entry.nbytes >= SMALLEST_WEIGHT
@@ -195,13 +195,13 @@ class Inventory:
                 storage.pack(packed_form)
                 weights[storage] = Weight(entry.name, entry.component, storage, rank=len(weights))
             weight = weights[storage]
-            weight.dequantizes |= storage.packed is not None and (not fused or _is_a_filter(entry))
+            weight.dequantizes |= storage.packed is not None and (not fused or _is_convolution(entry))
             weight.slots += entry.slots
             weight.keep |= any(module in selection.keep for module in entry.modules)
             weight.stream = not weight.keep and (weight.stream or any(m in selection.stream for m in entry.modules))
         self.weights = list(weights.values())
 
-    def _narrow(self, found: list[Found], selection: Selection) -> set[Found]:
+    def _quantize(self, found: list[Found], selection: Selection) -> set[Found]:
         """Applies `storage_dtype` to the matrices that have their bytes to themselves."""
         if not selection.storage:
             return set()

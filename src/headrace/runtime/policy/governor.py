@@ -64,7 +64,7 @@ class Governor:
         self._room: dict[Tier, int] = {}
         self._in_use: dict[Tier, int] = {}
         self._squeeze: int | None = None
-        self._fixed: Claim | None = None
+        self._fixed_claim: Claim | None = None
         self._next_look = 0.0
 
     @property
@@ -74,7 +74,7 @@ class Governor:
 
     @property
     def has_slow_disk(self) -> bool:
-        return self._waiting.is_most_of_the_time
+        return self._waiting.disk_is_slow
 
     # Plans
 
@@ -119,7 +119,7 @@ class Governor:
     def _apply(self, plan: Plan, room: Mapping[Tier, int]) -> None:
         store, top = self.store, self.budgets.top
         stale, store.stale = store.stale, True  # Until all is done, so that after an interruption a call starts over.
-        self.plan, self._room, self._fixed, self.paused = plan, dict(room), None, False
+        self.plan, self._room, self._fixed_claim, self.paused = plan, dict(room), None, False
         self.budgets.resting, self._calm = False, 0
         self._in_use = {tier: plan.bytes_in_use(tier) for tier in plan.budgets}
         self._movable = {block.component for block in plan.blocks if not block.keep}
@@ -144,7 +144,7 @@ class Governor:
             return not ring and top is Tier.RAM
 
         store.apply(plan, self.budgets.devices, at_once)
-        self._fixed = Claim(self.budgets.gauge(top), sum(plan.fixed.values()))
+        self._fixed_claim = Claim(self.budgets.gauge(top), sum(plan.fixed.values()))
         store.stale = stale
         log.info("New plan:\n%s", plan)
         dtypes = (slot.placeholder.dtype for weight in store.weights for slot in weight.slots) if self._may_warn else ()
@@ -174,7 +174,7 @@ class Governor:
 
     def leave(self) -> None:
         self.budgets.leave()
-        self._fixed = None
+        self._fixed_claim = None
 
     # Passes
 

@@ -45,7 +45,7 @@ class Lookout:
 
 
 def estimate(blocks: Iterable[Block], arguments: Iterable[object]) -> int:
-    """The bytes that a module will allocate. Its widest output is its input, widened as a weight's shape says."""
+    """The bytes that a module will allocate. Its widest output is its input, times the ratio of a weight's sides."""
     largest = max(tensors_in(arguments), key=_nbytes, default=None)
     if largest is None:
         return 0
@@ -53,8 +53,8 @@ def estimate(blocks: Iterable[Block], arguments: Iterable[object]) -> int:
     if not largest.is_floating_point():  # Indexes, each of which becomes a row. Packed rows are dequantized to fp32.
         row = max((shape[1] for shape in shapes if len(shape) == 2), default=0) * 4
         return largest.numel() * row * COPIES_OF_OUTPUT
-    widening = max((shape[0] / shape[1] for shape in shapes if len(shape) > 1 and shape[1]), default=0)
-    return int(_nbytes(largest) * (COPIES_OF_INPUT + COPIES_OF_OUTPUT * widening))
+    expansion = max((shape[0] / shape[1] for shape in shapes if len(shape) > 1 and shape[1]), default=0)
+    return int(_nbytes(largest) * (COPIES_OF_INPUT + COPIES_OF_OUTPUT * expansion))
 
 
 def _nbytes(tensor: torch.Tensor) -> int:

@@ -13,19 +13,19 @@ BEGINS, ENDS = 0.7, 0.4
 
 class Waiting:
     def __init__(self, ledger: Ledger) -> None:
-        self.is_most_of_the_time = False
+        self.disk_is_slow = False
         self._ledger = ledger
         self._seconds = self._waited = 0.0
         self._began: tuple[float, float] | None = None
 
     def begin_pass(self) -> bool:
         """True if the verdict has changed."""
-        before = self.is_most_of_the_time
+        before = self.disk_is_slow
         if self._seconds >= SHORTEST_LOOK:
             waits = self._waited > (ENDS if before else BEGINS) * self._seconds
-            self.is_most_of_the_time = waits and self._ledger.disk_speed.is_below(SLOW_DISK)
+            self.disk_is_slow = waits and self._ledger.disk_speed.is_below(SLOW_DISK)
             self._seconds, self._waited = self._seconds / 2, self._waited / 2
-        changed = self.is_most_of_the_time != before
+        changed = self.disk_is_slow != before
         self._began = None if changed else (time.perf_counter(), self._ledger.stall_seconds)  # A new plan reads more.
         return changed
 

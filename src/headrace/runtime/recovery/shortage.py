@@ -50,8 +50,8 @@ def small_culprit(error: BaseException, ours: Container[nn.Module]) -> nn.Module
     if module is None or module not in ours or vars(module).get(CALL) or next(module.children(), None) is not None:
         return None
     tensors = [*module.parameters(), *module.buffers()]
-    is_small = sum(caller.nbytes for caller in tensors) <= LARGEST_FOR_CPU
-    return module if is_small and not any(isinstance(caller, Lazy) for caller in tensors) else None
+    is_small = sum(tensor.nbytes for tensor in tensors) <= LARGEST_FOR_CPU
+    return module if is_small and not any(isinstance(tensor, Lazy) for tensor in tensors) else None
 
 
 def call_on_cpu(module: nn.Module, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
