@@ -97,7 +97,8 @@ class Gate:
         self._entries = [entries for entries in self._entries if entries]
         values = list(chain.from_iterable(map(dict.values, self._entries)))
         self._placeholders = [value for value in values if isinstance(value, Lazy)]  # `swap_tensors` swaps their dicts.
-        self._wrapped = [(value, name) for value in values for name in inner_names(value)]  # A cast swaps these.
+        tensors = (value for value in values if isinstance(value, torch.Tensor))
+        self._wrapped = [(value, name) for value in tensors for name in inner_names(value)]  # A cast swaps these.
         self._seen = self._look()
 
     def _look(self) -> list[object]:

@@ -265,7 +265,12 @@ def _meta(lazy: Lazy) -> torch.Tensor:
     return lazy._layout.view(torch.empty(lazy._storage.nbytes, dtype=torch.uint8, device=META))
 
 
+_ALIASES = {torch.ops.aten.detach.default, torch.ops.aten.alias.default}
+
+
 def _view(func: Any, base: Any, *args: Any, **kwargs: Any) -> Any:
+    if func in _ALIASES:
+        return type(base)(base._storage, base._layout)
     # In inference mode, operators such as `to` and `reshape`, which only may be views, arrive here whole.
     if (result := func.decompose(base, *args, **kwargs)) is not NotImplemented or not isinstance(base, Lazy):
         return result

@@ -1,7 +1,6 @@
 """Sources: unchanging descriptions of how to get a run of bytes from files."""
 
 import bisect
-import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -46,8 +45,8 @@ class Source:
 
     def over(self, inputs: Sequence["Source"]) -> Self:
         """The same step on other inputs."""
-        new = copy.copy(self)
-        new.inputs = inputs
+        new = object.__new__(type(self))  # Several times as fast as `copy.copy`, and there is one for each expert.
+        vars(new).update(vars(self), inputs=inputs)
         return new
 
     def cast(self, before: torch.dtype, after: torch.dtype) -> "Source":

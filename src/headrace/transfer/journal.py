@@ -89,6 +89,8 @@ class Journal:
         self.listeners: tuple[Callable[[Span], None], ...] = ()
         self.readers: dict[int, float] = {}
         """When each thread that is reading began."""
+        self.disk_seconds = 0.0
+        """For how long some read has been under way."""
         self._disk_counted = 0.0
         self._calls: dict[int, Timing] = {}
         self._pending: deque[Timing] = deque(maxlen=MOST_PENDING)
@@ -146,6 +148,7 @@ class Journal:
             self.readers.pop(get_ident(), None)
         tally = self.tallies[name or UNNAMED]
         tally.read_seconds += end - start
+        self.disk_seconds += end - start
         tally.bytes_read += nbytes
         self.tell("disk", name or UNNAMED, start, end, nbytes)
 

@@ -193,7 +193,7 @@ class Governor:
         expected = self.activations.expected(self._turns.running) if self.activations.measurable else (0, True)
         if expected != self.budgets.activations or self.activations.is_new:
             self.budgets.activations, self._next_look = expected, 0.0
-        slowed = self.budgets.top is Tier.RAM and self._waiting.begin_pass()
+        slowed = self.budgets.top is Tier.RAM and self._waiting.begin_pass(self.store.streaming)
         return turned or slowed or self.paused
 
     def before_block(self, blocks: Sequence[Block], arguments: Iterable[object]) -> None:

@@ -1,36 +1,50 @@
-"""Notices when passes do little but wait for a slow disk. A deep ring then hides nothing, and costs resident bytes."""
+"""Watches how the passes of a model on the CPU share their time with the disk.
+
+Where they do little but wait for a slow disk, a deep ring hides nothing, and costs resident bytes. And where the disk
+is busy for most of the time, torch's idle threads should leave their cores to the reads.
+"""
 
 import time
 
+import numpy
+
 from headrace.transfer.ledger import Ledger
+from headrace.transfer.openmp import PassiveWaiting
 
 SLOW_DISK = 5e8
 """In bytes a second, for one thread. A faster disk needs large reads, and several at once."""
 SHORTEST_LOOK = 0.2
-BEGINS, ENDS = 0.7, 0.4
-"""Shares of the passes' time."""
+SLOW_BEGINS, SLOW_ENDS = 0.7, 0.4
+"""Shares of the passes' time that goes to waiting."""
+BUSY_BEGINS, BUSY_ENDS = 0.4, 0.2
+"""Shares of it in which the disk reads."""
 
 
 class Waiting:
     def __init__(self, ledger: Ledger) -> None:
         self.disk_is_slow = False
         self._ledger = ledger
-        self._seconds = self._waited = 0.0
-        self._began: tuple[float, float] | None = None
+        self._seconds = numpy.zeros(3)
+        self._began: numpy.ndarray | None = None
+        self._passive: PassiveWaiting | None = None
 
-    def begin_pass(self) -> bool:
-        """True if the verdict has changed."""
-        before = self.disk_is_slow
-        if self._seconds >= SHORTEST_LOOK:
-            waits = self._waited > (ENDS if before else BEGINS) * self._seconds
+    def _clocks(self) -> numpy.ndarray:
+        return numpy.array([time.perf_counter(), self._ledger.stall_seconds, self._ledger.journal.disk_seconds])
+
+    def begin_pass(self, streams: bool) -> bool:
+        """True if `disk_is_slow` has changed."""
+        before, (passes, waited, read) = self.disk_is_slow, self._seconds.tolist()
+        if passes >= SHORTEST_LOOK:
+            waits = waited > (SLOW_ENDS if before else SLOW_BEGINS) * passes
             self.disk_is_slow = waits and self._ledger.disk_speed.is_below(SLOW_DISK)
-            self._seconds, self._waited = self._seconds / 2, self._waited / 2
+            is_busy = streams and read > (BUSY_ENDS if self._passive else BUSY_BEGINS) * passes
+            self._passive = (self._passive or PassiveWaiting()) if is_busy else None
+            self._seconds /= 2
         changed = self.disk_is_slow != before
-        self._began = None if changed else (time.perf_counter(), self._ledger.stall_seconds)  # A new plan reads more.
+        self._began = None if changed else self._clocks()  # A new plan reads more.
         return changed
 
     def end_pass(self) -> None:
-        if self._began:
-            self._seconds += time.perf_counter() - self._began[0]
-            self._waited += self._ledger.stall_seconds - self._began[1]
+        if self._began is not None:
+            self._seconds += self._clocks() - self._began
         self._began = None
