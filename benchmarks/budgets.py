@@ -11,6 +11,7 @@ from benchmarks import machine, subjects
 from benchmarks.checks import Check, Settings, main, ms, steady, timed
 from benchmarks.spec import MB
 from benchmarks.subjects import Reference, Subject
+from headrace.transfer.openmp import PassiveWaiting
 
 STEPS = 10
 SHARE = 0.85
@@ -38,6 +39,17 @@ def accelerate_seconds(subject: Subject, budget: int, directory: Path) -> float:
         return median(cold() for _ in range(PASSES))
 
 
+def overlapped_seconds(subject: Subject, reference: Reference, budget: int) -> float:
+    """The plain model's step beside bare reads of what the budget lacks. In the limit, those are free."""
+
+    def typical() -> float:
+        files, missing = subject.model.files, reference.nbytes - budget
+        return median(machine.beside_reads(reference.step, files, missing) for _ in range(PASSES))
+
+    spinning, _passive = typical(), PassiveWaiting()
+    return min(spinning, typical())
+
+
 def sweep(subject: Subject, settings: Settings) -> Iterator[Check]:
     reference, device = Reference(subject, subject.inputs.small), subject.device
     budgets, bandwidth = ladder(subject, reference), subject.bandwidth()
@@ -61,6 +73,8 @@ def sweep(subject: Subject, settings: Settings) -> Iterator[Check]:
             measured += f", {slower:.0%} slower than in less memory"
         if at == STEPS // 2:
             measured += f", {accelerate_seconds(subject, budget, settings.dir) / seconds:.1f}× accelerate"
+        if at == STEPS // 2 and device == "cpu":
+            measured += f", {overlapped_seconds(subject, reference, budget) / seconds:.0%} of the measured limit"
         case, target = f"{subject.name} in {budget / MB:,.0f} MB", f"{SHARE:.0%}, and never slower"
         yield Check(case, measured, target, share >= SHARE and slower <= NOISE, reference.matches(outputs[budget]))
 

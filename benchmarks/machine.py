@@ -6,7 +6,7 @@ import os
 import random
 import resource
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -85,6 +85,23 @@ def disk_rates(
         yield f"{kind}, {piece // MIB} MiB pieces, {threads} threads", count * piece / seconds
 
 
+def fresh_memory_rate(nbytes: int) -> float:
+    """Bytes a second at which the system hands out pages. A virtual machine may have to get them from its host."""
+    start = time.perf_counter()
+    torch.from_numpy(_huge_pages(nbytes))[:: mmap.PAGESIZE].zero_()
+    return nbytes / (time.perf_counter() - start)
+
+
+def beside_reads(work: Callable[[], object], files: Sequence[Path], nbytes: int) -> float:
+    """The seconds for `work` and for direct reads of `nbytes` at the same time, with neither waiting for the other."""
+    path, piece = max(files, key=lambda file: file.stat().st_size), 4 * MIB
+    descriptor, _ = _open_uncached(path)
+    try:
+        return _time_reads(descriptor, range(0, min(nbytes, path.stat().st_size) // piece * piece, piece), 2, work)
+    finally:
+        os.close(descriptor)
+
+
 def bus_rates(nbytes: int = 512 * MIB, copies: int = 8) -> Iterator[tuple[str, float]]:
     """Bytes a second from pinned memory to the GPU."""
     source = torch.ones(nbytes, dtype=torch.uint8, pin_memory=True)
@@ -105,7 +122,7 @@ def _open_uncached(path: Path) -> tuple[int, str]:
     return os.open(path, os.O_RDONLY), "buffered, as direct reads are refused"
 
 
-def _time_reads(descriptor: int, offsets: range, threads: int) -> float:
+def _time_reads(descriptor: int, offsets: range, threads: int, work: Callable[[], object] = lambda: None) -> float:
     buffers = _huge_pages(LANDING_BYTES).reshape(-1, offsets.step)
     buffers.fill(1)  # Page faults stay off the clock.
 
@@ -116,7 +133,9 @@ def _time_reads(descriptor: int, offsets: range, threads: int) -> float:
 
     with ThreadPoolExecutor(threads) as pool:
         start = time.perf_counter()
-        list(pool.map(read, range(threads)))
+        reads = pool.map(read, range(threads))
+        work()
+        list(reads)
         return time.perf_counter() - start
 
 
