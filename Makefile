@@ -1,5 +1,5 @@
 # Every target sets up .venv for itself.
-# TORCH is a requirement to install before the rest, as in `make test TORCH=torch==2.13.0`.
+# TORCH is a requirement to install with the rest, as in `make test TORCH=torch==2.13.0`.
 # Without an NVIDIA GPU it defaults to that release; `make test TORCH=` leaves the choice to pip.
 
 PYTHON ?= python3
@@ -9,6 +9,7 @@ BIN := .venv/bin
 WANTED_oldest = $(shell grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/')
 WANTED_newest = --upgrade --upgrade-strategy eager
 QUANTIZED_TESTS = tests/formats/test_pickled.py tests/integrations/test_formats.py tests/integrations/test_loader.py
+QUANTIZED_TESTS += $(wildcard tests/quantization/test_triton*.py)
 WRITERS = compressed-tensors comfy-kitchen autoawq==0.2.7.post3 'auto-gptq; python_version < "3.12"' nvidia-modelopt optimum-quanto
 WRITERS += loguru omegaconf antlr4-python3-runtime==4.9.3 'pulp<4' scipy nvidia-ml-py ninja
 WINDOWS_TESTS ?= @tests/windows/tests.txt
@@ -31,11 +32,9 @@ test: install-dev
 	$(call run-tests,$(BIN))
 
 # Apart from the rest, since peft and transformers behave differently once these are installed.
-# Triton's tests run alone, since its interpreter has to be chosen before anything imports it.
 test-quantized: install-dev
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/quantized torchao optimum-quanto bitsandbytes ninja triton
 	PYTHONPATH=.venv/quantized HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(QUANTIZED_TESTS)
-	PYTHONPATH=.venv/quantized OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(wildcard tests/quantization/test_triton*.py)
 
 test-random: install-dev
 	HEADRACE_SEQUENCES=2000 OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 tests/runtime/test_random_use.py
@@ -66,8 +65,7 @@ lint: install-dev
 
 # These run every time, so that a new TORCH or pyproject.toml takes effect. pip is quick when it has nothing to do.
 install-transformers install-dev: install-%: $(BIN)/pip
-	$(if $(TORCH),$(BIN)/pip install --quiet '$(TORCH)')
-	$(BIN)/pip install --quiet -e '.[$*]'
+	$(BIN)/pip install --quiet $(if $(TORCH),'$(TORCH)') -e '.[$*]'
 
 install-oldest install-newest: install-%:
 	$(PYTHON) -m venv .venv/$*
