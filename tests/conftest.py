@@ -36,6 +36,10 @@ def pytest_collection_finish():
     gc.freeze()  # Later collections need not look at the imported libraries again.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton's bindings report what was frozen as leaked.
+
+
 def pytest_runtest_setup(item):
     for words, reason in NOT_ON_WINDOWS.items():
         if sys.platform == "win32" and words in item.originalname:

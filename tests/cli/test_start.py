@@ -29,12 +29,12 @@ for arguments, is_terminal in json.load(sys.stdin):
         print(json.dumps([end.code, out.getvalue(), err.getvalue()]))
 """
 
-# Runs the command, and prints what was imported.
+# Runs the command, and lists what was imported in an exit handler, such as a library might register.
 IMPORTED = """
 import atexit, sys
-from headrace.cli import main
+from headrace.cli import main, terminal
 
-atexit.register(lambda: print(*sys.modules))
+terminal.starting = lambda work: atexit.register(lambda: print(*sys.modules, end=""))
 main()
 """
 

@@ -1,6 +1,10 @@
 """The command line: arguments in, printing out. Nothing here imports torch before a command needs it."""
 
+import atexit
 import gc
+import os
+import sys
+import threading
 
 import typer
 
@@ -24,17 +28,27 @@ def headrace() -> None:
 
 
 def main() -> None:
-    # torch and transformers make half a million objects that last, and each full collection visits them all.
-    # Such collections would take a tenth of the start, and most of the exit.
+    succeeded = threading.Event()
+    atexit.register(_skip_teardown, succeeded)  # Before the libraries register theirs, so that it runs after them.
+    # torch and transformers make objects that last, and full collections of them would take a tenth of the start.
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, 200)
     try:
         app(prog_name="headrace", windows_expand_args=False)  # Or typer would expand * and $ in a prompt.
         return
-    except SystemExit:
-        gc.freeze()
+    except SystemExit as end:
+        if not end.code:
+            succeeded.set()
         raise
     except Handover as handover:
         script = handover.script
     gc.set_threshold(young, middle, old)
     run_as_main(script)  # Not in the handler, or the script's errors would be chained to it.
+
+
+def _skip_teardown(succeeded: threading.Event) -> None:
+    """Threads and exit handlers have finished. Only freeing the modules is left, which takes most of a second."""
+    if succeeded.is_set():
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        os._exit(0)

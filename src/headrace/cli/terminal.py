@@ -65,7 +65,7 @@ def note(line: str) -> None:
 
 def starting(work: str) -> None:
     """A sign of life before torch is imported, which takes seconds. Only for a person: a log or a pipe gets none."""
-    if sys.stderr.isatty():
+    if sys.stderr and sys.stderr.isatty():
         note(f"{work} ...")
 
 
