@@ -17,7 +17,9 @@ from safetensors.torch import load_file, save_file
 from server.serving import LINEAR, tiny
 
 import headrace
+from headrace.integrations.transformers.drafting import guessing
 from headrace.integrations.transformers.drafting.generate import REPEATABLE
+from headrace.integrations.transformers.drafting.guessing import Guess
 from headrace.integrations.transformers.drafting.lookup import longest_match
 from headrace.integrations.transformers.drafting.pacing import GRADES, REMEMBERED, Pace, Round
 
@@ -72,9 +74,10 @@ def passes(model, *args, **kwargs):
 def test_generate_drafts_inside_the_budget(device, load, plain, folder, kind):
     small = transformers.LlamaForCausalLM.from_pretrained(folder / "small")
     model = load({"folder": folder / "small", "loaded": small}.get(kind, kind))
-    tokens, count = passes(model, IDS.to(device), **REPEATABLE)
-    same(tokens.cpu(), plain.generate(IDS, max_new_tokens=24))
-    assert count < 24
+    prompt = plain.generate(IDS, max_new_tokens=20) if kind == "lookup" else IDS  # By then it repeats itself.
+    tokens, count = passes(model, prompt.to(device), max_new_tokens=8, **REPEATABLE)
+    same(tokens.cpu(), plain.generate(prompt, max_new_tokens=8))
+    assert count < 8
     stats = headrace.handle(model).stats()
     assert max(stats.peak_ram_bytes, stats.peak_vram_bytes) <= size_of(plain) // 2
     on_disk = {name.startswith("draft") for name, tiers in stats.bytes_by_module.items() if tiers["disk"]}
@@ -167,7 +170,7 @@ def test_guessing_reads_nothing(load):
     model = load("self")
     model.generate(IDS, max_new_tokens=3, **FIXED)
     handle = headrace.handle(model)
-    before, (_, count) = handle.stats().bytes_read, passes(model, IDS, **FIXED)
+    before, (_, count) = handle.stats().bytes_read, passes(model, IDS, max_new_tokens=16, **FIXED)
     assert handle.stats().bytes_read - before < (count + 1) * 1.05 * handle.plan.disk_bytes_per_pass
 
 
@@ -198,6 +201,15 @@ def test_a_copy_is_made_of_eight_bits_but_not_of_four(load, plain):
         load("self", ram=size_of(plain) // 8, storage_dtype="int4")
 
 
+def test_a_sparse_model_shares_its_experts(tmp_path):
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "initializer_range": 0.1}
+    (plain := tiny("Qwen3Moe", **sizes, num_experts=4, num_experts_per_tok=2)).save_pretrained(tmp_path)
+    model = headrace.from_pretrained(tmp_path, draft="self", ram="min", device="cpu")
+    tokens, count = passes(model, IDS, max_new_tokens=8, **FIXED)
+    same(tokens, plain.generate(IDS, max_new_tokens=8))
+    assert count < 8 and 0 < copied_bytes(model) < size_of(plain.model.layers[0].mlp) // 8
+
+
 RECURRENT = LINEAR | {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.1}
 rolls_back = pytest.mark.skipif(
     not hasattr(transformers.Cache, "get_recurrent_states_to_keep"), reason="This transformers cannot."
@@ -208,16 +220,19 @@ rolls_back = pytest.mark.skipif(
     ("kind", "config"),
     [
         pytest.param("Qwen3_5", RECURRENT, marks=rolls_back),
+        pytest.param("Mamba", {"hidden_size": 128, "initializer_range": 0.1}, marks=rolls_back),
         ("Mistral", {"sliding_window": 3, "hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.1}),
     ],
 )
 def test_rejected_tokens_leave_no_trace_in_a_state(tmp_path, kind, config):
     (plain := tiny(kind, **config)).save_pretrained(tmp_path)
     model = headrace.from_pretrained(tmp_path, draft="self", ram="min", device="cpu")
-    settings = {"max_new_tokens": 20, "output_logits": True, "return_dict_in_generate": True}
-    output, count = passes(model, IDS, **settings, **FIXED)
+    luck = random.Random(0)
+    settings = {"max_new_tokens": 14, "output_logits": True, "return_dict_in_generate": True}
+    with mock.patch.object(guessing, "Guess", lambda token, grade: Guess(token if luck.random() < 0.7 else 7, grade)):
+        output, count = passes(model, IDS, **settings, **FIXED)
     torch.testing.assert_close(output.logits, plain.generate(IDS, **settings).logits, atol=1e-3, rtol=1e-3)
-    assert 5 < count < 20
+    assert 4 < count < 14
 
 
 @rolls_back
@@ -272,23 +287,24 @@ def test_stream_leaves_the_draft_alone(load, plain):
 
 
 def test_the_model_stays_an_ordinary_one(load, plain, tmp_path):
-    model, expected = load(), plain.generate(IDS, max_new_tokens=4)
+    model, expected = load("self"), plain.generate(IDS, max_new_tokens=4)
     assert inspect.signature(model.generate) == inspect.signature(plain.generate)
     assert model.state_dict().keys() == plain.state_dict().keys()
     model.save_pretrained(tmp_path)
     others = [copy.deepcopy(model), pickle.loads(pickle.dumps(model)), headrace.from_pretrained(tmp_path)]
     headrace.handle(model).remove()
-    for each in (model, *others):
-        assert type(each) is type(plain)
-        same(each.generate(IDS, max_new_tokens=4), expected)
+    for ordinary in (model, *others):
+        assert type(ordinary) is type(plain)
+        same(ordinary.generate(IDS, max_new_tokens=4), expected)
 
 
-def test_deleting_the_model_frees_the_draft_too(load):
-    model = load()
-    handle, reference = headrace.handle(model), weakref.ref(model)
+@pytest.mark.parametrize("options", [{}, {"draft": "self"}])
+def test_deleting_the_model_frees_the_draft_too(load, options):
     gc.disable()
     try:
-        model.generate(IDS, max_new_tokens=8)
+        model = load(**options)
+        handle, reference = headrace.handle(model), weakref.ref(model)
+        model.generate(IDS, max_new_tokens=4)
         del model
         assert reference() is None and handle.stats().ram_bytes == 0
     finally:
@@ -323,7 +339,7 @@ def test_another_tokenizer_of_the_same_size_is_refused(load, tmp_path):
 def test_a_draft_that_is_too_big_names_the_budget_that_works(load, folder):
     with pytest.raises(headrace.BudgetError, match="includes the draft") as refusal:
         load(folder / "big")
-    assert passes(load(folder / "big", ram=refusal.value.minimum), IDS, num_assistant_tokens=5)[1] == 5
+    assert passes(load(folder / "big", ram=refusal.value.minimum), IDS, max_new_tokens=7, **FIXED)[1] == 3
 
 
 def paced(acceptance, guess_seconds, check_seconds, per_token=0.0, rounds=3 * REMEMBERED):
