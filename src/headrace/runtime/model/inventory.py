@@ -253,7 +253,8 @@ class Inventory:
     def _fix(self, entry: Found, value: torch.Tensor) -> None:
         self.fixed[entry.component] += entry.nbytes
         if value is not entry.tensor or (value.device, value.dtype) != (self._device, entry.dtype):
-            self._changes.append((entry, lambda: value.detach().to(self._device, entry.dtype)))
+            device = self._device  # With `self` in the closure, an inventory that is dropped would keep the model.
+            self._changes.append((entry, lambda: value.detach().to(device, entry.dtype)))
 
     def _share(self, ordinary: list[Found]) -> None:
         for entry in ordinary:
