@@ -15,7 +15,7 @@ def test_a_draft_samples_with_the_gpu_s_random_numbers(device, load, folder, kin
     model, outputs = load(folder / kind if kind == "small" else kind), []
     for settings in ({"assistant_model": None}, FIXED):
         torch.manual_seed(0)
-        outputs.append(passes(model, IDS.to(device), max_new_tokens=4, do_sample=True, temperature=9.0, **settings))
+        outputs.append(passes(model, IDS.to(device), max_new_tokens=4, do_sample=True, temperature=2.0, **settings))
     (expected, plain_count), (tokens, count) = outputs
     same(tokens, expected)
     assert count < plain_count

@@ -43,6 +43,13 @@ class ByKernels(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def bind_layers(model: Any) -> None:
+    """The same without watching every call, for good. Only for modules that nobody else uses, as a draft's are."""
+    for layer in model.modules() if are_slow(model) else ():
+        if type(layer) is torch.nn.Linear and _is_dense(layer.weight):
+            vars(layer)["forward"] = functools.partial(_multiply, weight=layer.weight, bias=layer.bias)
+
+
 def _is_dense(weight: Tensor) -> bool:
     is_matrix = weight.dim() == 2 and weight.numel() >= SMALLEST_WEIGHT and weight.is_contiguous()
     is_ordinary = not hasattr(weight, "__tensor_flatten__") and not is_packed(weight)

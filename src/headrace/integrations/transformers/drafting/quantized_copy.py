@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from headrace.errors import BudgetError, OptionError
-from headrace.integrations.transformers import speedups
+from headrace.integrations.transformers import dense_products, speedups
 from headrace.integrations.transformers.drafting.contexts import Context
 from headrace.integrations.transformers.drafting.guessing import Pick
 from headrace.integrations.transformers.drafting.mirror import between_passes, mirror
@@ -109,6 +109,7 @@ class QuantizedCopy(Draft):
         twin = mirror(model, self._copies)
         if engine.options.fused:
             speedups.install(twin, engine)
+            dense_products.bind_layers(twin)
         return twin
 
     def _has(self, weight: Weight) -> bool:
