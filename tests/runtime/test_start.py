@@ -118,8 +118,17 @@ def test_a_file_that_changes_before_its_weights_arrive_is_an_error(twins, held):
     pair = twins(budget=2.0)
     os.truncate(pair.path, 4096)
     held.let_through()
-    with pytest.raises(headrace.CheckpointError, match=f"{pair.path.name}.*changed"):
-        pair.agree()
+    for use in (pair.handle.wait, pair.agree):
+        with pytest.raises(headrace.CheckpointError, match=f"{pair.path.name}.*changed"):
+            use()
+
+
+def test_after_waiting_a_model_that_fits_does_without_the_file_that_changes(twins, held):
+    pair = twins(budget=2.0)
+    with held.trickling():
+        pair.handle.wait()
+    os.truncate(pair.path, 4096)
+    pair.agree()
 
 
 def test_reads_that_failed_in_the_background_are_made_again(twins, held):

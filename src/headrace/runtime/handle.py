@@ -68,6 +68,10 @@ class Handle:
                 journal.listeners = tuple(listener for listener in journal.listeners if listener != trace.add)
                 trace.look()
 
+    def wait(self) -> None:
+        """Return once the resident weights have arrived. On the CPU they are read in the background."""
+        self._engine.finish_loading()
+
     def resize(self, ram: Any = None, vram: Any = None) -> None:
         """Set new budgets. If one is too small, raises `BudgetError` and changes nothing."""
         self._engine.configure(self._engine.options.with_budgets(ram, vram))
