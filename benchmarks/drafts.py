@@ -25,7 +25,11 @@ from headrace.integrations.transformers.dense_products import ByKernels
 SLOW = 2 * GB
 ROUNDING = 0.26
 """Two steps of bfloat16 at the size of these logits."""
-PASSAGE = (Path(__file__).parent / "opticks.txt").read_text(encoding="utf-8").splitlines()[3].removeprefix("Qu. 4. ")
+PASSAGE = (
+    "The ferry to the island leaves at a quarter past seven, except on public holidays, when there is no crossing "
+    "before noon. Passengers with bicycles should board first and leave them on the lower deck. Tickets bought on "
+    "the quay cost two euros more than those ordered online, and cannot be returned once the ramp is up."
+)
 FUNCTION = """def total(orders, rate):
     result = 0
     for order in orders:
@@ -96,15 +100,15 @@ def checks(settings: Settings) -> Iterator[Check]:
             is_right(model, given),
         )
 
-    if settings.wants("self"):
-        with throttled(SLOW):
-            plain = {SLOW: alone(1300 * MB)}
-        plain[None], model = alone(1300 * MB), load(1300 * MB, "self")
-        answer(model, prompts["prose"], 16, big.files)  # Compiles kernels.
-        for rate, speed in (None, 3), (SLOW, 5):
+    for name, rate, speed in ("self at full speed", None, 3), ("self on a slow disk", SLOW, 5):
+        if settings.wants(name):
+            with throttled(rate) if rate else nullcontext():
+                plain = alone(1300 * MB)
+            model = load(1300 * MB, "self")
+            answer(model, prompts["prose"], 8, big.files)  # Compiles kernels.
             for prompt in "prose", "code":
-                yield check("self in 1.3 GB", model, prompt, rate, plain[rate], (6, speed))
-        del model
+                yield check("self in 1.3 GB", model, prompt, rate, plain, (6, speed))
+            del model
     if settings.wants("lookup") or settings.wants("135M"):
         no_draft = alone(GB)
     if settings.wants("lookup"):
