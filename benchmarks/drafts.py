@@ -15,7 +15,7 @@ import torch
 
 import headrace
 from benchmarks import machine, models
-from benchmarks.checks import Check, Settings, main, ms
+from benchmarks.checks import Check, Settings, main, ms, timed
 from benchmarks.contenders import ACCELERATE
 from benchmarks.slow_disk import throttled
 from benchmarks.spec import GB, MB
@@ -117,20 +117,19 @@ def checks(settings: Settings) -> Iterator[Check]:
             yield check("lookup in 1 GB", model, prompt, None, no_draft, least)
         del model
     if settings.wants("135M") and not settings.small:
-        model = load(GB, small.folder)
-        yield check("135M in 1 GB", model, "prose", None, no_draft, (0, 1))
-        ours = answer(model, prompts["code"], count // 2, big.files)
+        paired = load(GB, small.folder)
+        yield check("135M in 1 GB", paired, "prose", None, no_draft, (0, 1))
         workload = next(with_small_model.workloads(settings.dir, small=False))
+        ours, given = timed(lambda: answer(paired, prompts["prose"], count // 2, big.files))
         with tempfile.TemporaryDirectory(dir=settings.dir) as scratch:
             peer = with_small_model.assisted(ACCELERATE.load, small, workload, Path(scratch))
-            theirs = answer(peer, prompts["code"], count // 2, big.files)
-        yield Check(
-            "135M in 1 GB, code, beside accelerate with the same draft",
-            f"{ours.per_pass:.1f} tokens a pass; {ms(ours.seconds)} a token, {theirs.seconds / ours.seconds:.2f}× "
-            f"accelerate ({theirs.per_pass:.1f}; {ms(theirs.seconds)})",
+            theirs, _ = timed(lambda: answer(peer, prompts["prose"], count // 2, big.files))
+        yield Check(  # Its first pass checks a draft along with the prompt, so whole calls are compared.
+            f"135M in 1 GB, prose, a prompt and {count // 2} tokens",
+            f"{ms(ours)}, {theirs / ours:.2f}× accelerate with the same draft ({ms(theirs)})",
             "3×",
-            theirs.seconds >= 3 * ours.seconds,
-            is_right(model, ours),
+            theirs >= 3 * ours,
+            is_right(paired, given),
         )
 
 
