@@ -258,11 +258,11 @@ def test_the_example_in_the_docs(served, capsys):
     assert capsys.readouterr().out == "Scattering."
 
 
-def test_the_command_refuses_before_it_loads():
+def test_the_command_refuses_before_it_loads(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
         for arguments, cause in [(["--host", "0.0.0.0"], "--api-key"), (["--api-key", " "], "empty"), ([], "--port")]:
-            result = CliRunner().invoke(app, ["serve", "./absent", "--port", port, *arguments])
+            result = CliRunner().invoke(app, ["serve", str(tmp_path), "--port", port, *arguments])
             assert result.exit_code == 1 and cause in result.stderr
 
 
