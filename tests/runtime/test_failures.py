@@ -69,8 +69,10 @@ def test_ctrl_c_at_any_moment(twins):
     pair.agree_on_state()
 
 
-def test_ctrl_c_as_any_function_begins_leaves_torch_as_it_was(twins):
+def test_ctrl_c_as_any_function_begins_leaves_torch_as_it_was(twins, device):
     """A guard that is destroyed late restores the dispatch keys of the inside of an operator."""
+    if device.type == "sim":
+        pytest.skip("the simulated GPU runs Python where torch's C++ allows no exception")
     pair = twins(lambda: Net(depth=1), budget="min")
     weight, before = pair.model.head.weight, torch._C._dispatch_tls_local_exclude_set()
 
