@@ -126,6 +126,35 @@ def test_weights_give_way_before_an_embedding_makes_its_rows(machine):
     assert machine.peak() < ROOM
 
 
+@pytest.mark.parametrize(
+    ("shapes", "mask"),
+    [
+        ([], torch.ones(1, 1, 64, 4096, dtype=torch.bool)),
+        ([], torch.ones(1, 32768, dtype=torch.long)),
+        ([(16384, 1, 4)], None),
+        ([(4096, 1, 4)], torch.ones(1, 1, 64, 2048)),
+        ([(4096, 4), (4, 4096)], None),
+    ],
+    ids=["bool mask", "integer mask", "depthwise convolution", "that with a float mask", "LoRA"],
+)
+def test_a_model_that_fits_with_its_activations_is_not_evicted(monkeypatch, shapes, mask):
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.matrices = nn.ParameterList(torch.ones(shape) for shape in [(WIDTH, WIDTH), *shapes])
+
+        def forward(self, x, mask):
+            return x @ self.matrices[0]
+
+    monkeypatch.setattr("headrace.runtime.policy.budgets._all", WeakSet())
+    monkeypatch.setattr(host, "memory", lambda: (ROOM, 2 * ROOM))
+    handle = headrace.offload(model := Masked(), device="cpu", blocks=Masked)
+    before = handle.plan
+    with torch.no_grad():
+        model(torch.ones(1, 64, WIDTH), mask)
+    assert handle.plan is before
+
+
 def test_three_equal_models_get_equal_shares(machine):
     loaded = [machine.load() for _ in range(3)]
     for _ in range(2):

@@ -45,16 +45,28 @@ class Lookout:
 
 
 def estimate(blocks: Iterable[Block], arguments: Iterable[object]) -> int:
-    """The bytes that a module will allocate. Its widest output is its input, times the ratio of a weight's sides."""
-    largest = max(tensors_in(arguments), key=_nbytes, default=None)
-    if largest is None:
-        return 0
-    shapes = [slot.placeholder.shape for block in blocks for weight in block.weights for slot in weight.slots]
-    if not largest.is_floating_point():  # Indexes, each of which becomes a row. Packed rows are dequantized to fp32.
-        row = max((shape[1] for shape in shapes if len(shape) == 2), default=0) * 4
-        return largest.numel() * row * COPIES_OF_OUTPUT
-    expansion = max((shape[0] / shape[1] for shape in shapes if len(shape) > 1 and shape[1]), default=0)
-    return int(_nbytes(largest) * (COPIES_OF_INPUT + COPIES_OF_OUTPUT * expansion))
+    """The bytes that a module will allocate, if each row of an input becomes as wide as its weights' widest output."""
+    shapes = {slot.placeholder.shape for block in blocks for weight in block.weights for slot in weight.slots}
+    inputs = [tensor for tensor in tensors_in(arguments) if tensor.dtype is not torch.bool]
+    if values := [tensor for tensor in inputs if tensor.is_floating_point() or tensor.is_complex()]:
+        # Integers beside them are masks and positions.
+        return int(max(_nbytes(x) * (COPIES_OF_INPUT + COPIES_OF_OUTPUT * _expansion(x, shapes)) for x in values))
+    # Indexes, each of which becomes a row. Packed rows are dequantized to fp32.
+    row = max((shape[1] for shape in shapes if len(shape) == 2), default=0) * 4
+    return max((indexes.numel() for indexes in inputs), default=0) * row * COPIES_OF_OUTPUT
+
+
+def _expansion(x: torch.Tensor, shapes: set[torch.Size]) -> float:
+    """The widest output over the width of `x`, or 0 if no weight takes that width, as with a mask.
+
+    The ratio of one weight's own sides would be far too large for a LoRA or a depthwise convolution.
+    """
+    matrices = [shape for shape in shapes if len(shape) > 1 and shape[1] > 1]
+    last, channels = x.shape[-1:], x.shape[1:2]
+    for width in channels + last if x.ndim > 3 else last + channels:
+        if any(shape[1] == width for shape in matrices):
+            return max(shape[0] for shape in matrices) / width
+    return 0
 
 
 def _nbytes(tensor: torch.Tensor) -> int:
