@@ -65,6 +65,19 @@ def test_on_windows_an_8_gb_card_keeps_700_mib(sim, windows):
     assert 699 * MIB < 8 * GIB - handle._engine.governor.budgets.room({})["vram"] * 3 // 2 < 701 * MIB
 
 
+def test_on_windows_the_size_of_the_card_as_a_budget_leaves_the_headroom_too(sim, windows):
+    windows(40 * LAYER)
+    handle = headrace.offload(model := Net(24), device=sim, vram=40 * LAYER)
+    run(model, sim)
+    assert 28 * LAYER < handle.stats().peak_vram_bytes <= 35 * LAYER
+
+
+def test_the_doctor_tells_of_a_torch_that_cannot_use_the_card(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("shutil.which", {"nvidia-smi": r"C:\Windows\System32\nvidia-smi.exe"}.get)
+    assert any(finding.topic == "cuda" and finding.fix for finding in doctor._devices())
+
+
 def test_the_doctor_tells_when_other_programs_cannot_be_seen(sim, windows):
     windows(GIB)
     assert not any(finding.fix for finding in doctor._device(sim))

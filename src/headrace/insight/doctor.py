@@ -2,6 +2,7 @@
 
 import copy
 import platform
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -96,8 +97,8 @@ def _devices() -> Iterator[Finding]:
         api = getattr(torch, kind)
         for index in range(api.device_count() if api.is_available() else 0):
             yield from _device(torch.device(kind, index))
-    if not torch.cuda.is_available() and Path("/proc/driver/nvidia").exists():
-        fix = "Install a build of torch for your driver's CUDA version, and check CUDA_VISIBLE_DEVICES."
+    if not torch.cuda.is_available() and (Path("/proc/driver/nvidia").exists() or shutil.which("nvidia-smi")):
+        fix = "Install torch for your driver's CUDA version, as pytorch.org shows, and check CUDA_VISIBLE_DEVICES."
         yield Finding("cuda", "there is an NVIDIA driver, but torch sees no GPU", fix)
 
 

@@ -126,11 +126,12 @@ class Budgets:
         is_ram = tier is Tier.RAM or (tier is self.top and self._backend.shares_ram)
         if not self._headroom.word:
             return self._headroom.of(total)
-        if self.asked[tier].word != "auto":  # A size is taken at its word, short of the last of the RAM.
-            return pool // 20 if is_ram and tier is self.top else 0
+        for_desktop = min(WDDM_HEADROOM, total // 8) if not is_ram and host.has_wddm() else 0
+        if self.asked[tier].word != "auto":  # A size is taken at its word, short of where the system would page.
+            return pool // 20 if is_ram and tier is self.top else for_desktop
         if is_ram:
             return min(total // 10, MOST_RAM_HEADROOM, max(pool // 6, AMPLE_RAM_HEADROOM))
-        return max(total // 25, min(WDDM_HEADROOM, total // 8) if host.has_wddm() else 0)
+        return max(total // 25, for_desktop)
 
     def _reserve(self, tier: Tier, guess: int, headroom: int) -> int:
         """For activations. The CPU needs no guess, since there weights give way during a pass (`lookout.py`)."""
