@@ -26,7 +26,6 @@ NOT_ON_WINDOWS = {
     "test_ctrl_c_at_any_moment": "it has no timer signal",
     "forked": "it has no fork",
     "shared_memory_from_before": "it has no fork",
-    "cpp_code_that_is_no_operator": "under Wine an error in `to_dlpack` corrupts the heap, also with torch alone",
     "file_that_changes": "it refuses the writer",
 }
 """Parts of the names of tests, and why Windows cannot run them."""

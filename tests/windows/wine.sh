@@ -12,6 +12,8 @@ done
 
 export WINEPREFIX=$home/prefix WINEDEBUG=${WINEDEBUG:--all}
 export WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe="  # No dialogs, and no menu entries.
+# Microsoft's C++ runtime, which comes with this Python. Wine 8's own corrupts the heap on some of torch's exceptions.
+WINEDLLOVERRIDES+=";vcruntime140,vcruntime140_1,msvcp140=n,b"
 export WINEPATH="Z:$home/python/Library/bin"
 export KMP_AFFINITY=disabled  # Otherwise torch's OpenMP stops at a call that Wine lacks.
 
