@@ -258,8 +258,10 @@ def test_the_doctor_gives_a_fix_for_each_problem(tmp_path, monkeypatch):
     monkeypatch.setattr(doctor, "SLOW_DISK", 1e15)
     monkeypatch.setattr(File, "refuses_direct", True)
     monkeypatch.setattr("headrace.backends.host.memory", lambda: (400 * MB, 500 * MB))
+    monkeypatch.setattr("headrace.backends.commit.spare", lambda: 400 * MB)
     out = command("doctor", tmp_path).stdout
     assert all(fix in out for fix in ("docker run --memory", "NVMe", "local file system"))
+    assert "commit limit  " in out and "paging file" in out
     assert ("echo madvise" in out) == (sys.platform == "linux")
 
 

@@ -28,8 +28,8 @@ def doctor(
         for finding in examine(path, resolve_device(device or "auto")):
             findings.append(finding)
             if not as_json:
-                terminal.out(f"{finding.topic:<12}{finding.found}\n")
-                terminal.out(f"{'':<12}Fix: {finding.fix}\n" if finding.fix else "")
+                terminal.out(f"{finding.topic:<16}{finding.found}\n")
+                terminal.out(f"{'':<16}Fix: {finding.fix}\n" if finding.fix else "")
         ok = not any(finding.failed for finding in findings)
         if as_json:
             print(json.dumps({"ok": ok, "findings": [dataclasses.asdict(finding) for finding in findings]}, indent=2))
