@@ -191,6 +191,20 @@ def test_saving_over_the_source_keeps_the_model_and_the_permissions(twins, how):
     assert not list(folder.glob(".headrace-*"))
 
 
+@pytest.mark.skipif(os.open not in os.supports_dir_fd, reason="it needs dir_fd")
+def test_writing_the_same_name_in_another_folder_does_not_lose_the_source(twins, tmp_path, monkeypatch):
+    pair = twins(budget="min")
+    path, before = pair.path, pair.path.read_bytes()
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir(path.parent)
+    os.close(os.open(path.name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, dir_fd=(other := os.open("other", os.O_RDONLY))))
+    os.close(other)
+    pair.agree()
+    del pair
+    gc.collect()
+    assert path.read_bytes() == before
+
+
 def test_a_failed_save_does_not_undo_an_earlier_one(twins):
     pair = twins(budget="min")
     pair.path.write_bytes(b"newer")

@@ -69,7 +69,7 @@ def as_tensor(pages: mmap.mmap, misalignment: int = 0) -> torch.Tensor:
 
 def trim_heap() -> None:
     """glibc keeps freed memory for itself while a small allocation lies above it."""
-    if platform.libc_ver()[0] == "glibc":
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 

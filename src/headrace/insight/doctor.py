@@ -147,6 +147,7 @@ def _bus(device: torch.device) -> Iterator[Finding]:
         yield Finding("pinning", "works")
     else:
         fix = "Allow locked memory, as with `ulimit -l unlimited` or `docker run --ulimit memlock=-1`."
+        fix = "Close other programs that use the GPU." if host.has_wddm() else fix
         yield Finding("pinning", "refused, so copies are slower and hold up the computation", fix)
     speed = speeds.bus_speed(backend)
     fix = "Put the card in a slot with 16 lanes. `nvidia-smi -q` shows the link's width." if speed < SLOW_BUS else ""

@@ -20,6 +20,8 @@ from headrace import torch_private
 from headrace.backends import disk
 
 _PATH = str | bytes | os.PathLike
+_NEVER_OPENED = 1_000_000_000
+"""The time stamp of the empty file that takes a name, until a writer's open changes it."""
 
 _lock = threading.RLock()
 _in_use: weakref.WeakKeyDictionary[object, os.stat_result] = weakref.WeakKeyDictionary()
@@ -77,10 +79,21 @@ def _restoring(file: io.IOBase) -> Iterator[io.IOBase]:
 
 
 def _give_up(target: str, aside: str | None = None) -> None:
-    """Remove the file that was set aside from `target`. With `aside`, only if it is that one."""
+    """Remove the file that was set aside from `target`, or put it back. With `aside`, only if it is that one."""
     with _lock:
         if target in _set_aside and aside in (None, _set_aside[target]):
-            _remove(_set_aside.pop(target))
+            aside = _set_aside.pop(target)
+            if _was_never_opened(target):
+                os.replace(aside, target)
+            else:
+                _remove(aside)
+
+
+def _was_never_opened(target: str) -> bool:
+    """The open may have failed, or have been of another file: its audit event leaves out `dir_fd`."""
+    with suppress(OSError):
+        return (status := os.stat(target)).st_size == 0 and status.st_mtime == _NEVER_OPENED
+    return False
 
 
 def _remove(path: str) -> None:
@@ -145,5 +158,6 @@ def _before_writing(name: str, empties: bool) -> None:
         with disk.moving_aside(target) as aside:
             os.close(os.open(target, os.O_WRONLY | os.O_CREAT, 0o600))
             shutil.copymode(aside, target)
+            os.utime(target, (_NEVER_OPENED, _NEVER_OPENED))
         _set_aside[target] = aside
         weakref.finalize(users[0], _give_up, target, aside)
