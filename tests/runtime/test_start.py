@@ -4,7 +4,10 @@ import contextlib
 import errno
 import gc
 import os
+import signal
 import threading
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,6 +17,8 @@ from torch import nn
 
 import headrace
 from headrace.backends import disk, host
+from headrace.transfer.background import Backlog
+from headrace.transfer.workers import Job
 
 
 class Disk:
@@ -118,7 +123,8 @@ def test_a_file_that_changes_before_its_weights_arrive_is_an_error(twins, held):
     pair = twins(budget=2.0)
     os.truncate(pair.path, 4096)
     held.let_through()
-    for use in (pair.handle.wait, pair.agree):
+    wait_for_loading()
+    for use in (pair.agree, pair.handle.wait, pair.agree, pair.handle.wait):
         with pytest.raises(headrace.CheckpointError, match=f"{pair.path.name}.*changed"):
             use()
 
@@ -140,6 +146,28 @@ def test_reads_that_failed_in_the_background_are_made_again(twins, held):
     before = pair.moved()
     pair.agree()
     assert pair.moved() == before
+    pair.within_budget()
+
+
+def test_an_error_from_a_signal_handler_ends_the_wait(twins, held, monkeypatch):
+    pair = twins(budget=2.0)
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError), held.trickling():
+        patch.setattr(Job, "join", Mock(side_effect=[TimeoutError, *[None] * 1000]))
+        pair.handle.wait()
+    held.let_through()
+    pair.agree()
+
+
+def test_a_rank_takes_memory_that_is_about_to_be_filled_for_its_own(held, monkeypatch):
+    def process(rss):
+        return Mock(**{"memory_info.return_value": SimpleNamespace(rss=rss)})
+
+    this = process(100 + 10)  # Each rank has 100 besides its weights, of which this one has read 10 out of 50.
+    this.parent().children.return_value = [this, process(100 + 20)]
+    monkeypatch.setattr(host.psutil, "Process", lambda: this)
+    monkeypatch.setattr(host.Unwritten, "total", 40)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert host.held_by_other_ranks(50) == 20
 
 
 def test_memory_that_is_about_to_be_filled_is_not_free_and_goes_with_the_model(twins, held):
@@ -164,6 +192,20 @@ def test_a_forked_child_shares_the_weights(twins, held):
                 os._exit(pair.moved() != before)
             finally:
                 os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_reads_for_itself_if_ctrl_c_ended_the_wait(twins, held, monkeypatch):
+    pair = twins(budget=2.0)
+    monkeypatch.setattr(Backlog, "join", lambda self, cancel: None)
+    if not (child := os.fork()):
+        try:
+            signal.alarm(60)
+            pair.agree()
+            os._exit(0)
+        finally:
+            os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
 
 

@@ -61,8 +61,8 @@ class PackedForm(NamedTuple):
 
 class Arrival(Protocol):
     @property
-    def is_done(self) -> bool: ...
-    def wait(self) -> torch.Tensor | None: ...
+    def is_complete(self) -> bool: ...
+    def wait(self) -> torch.Tensor: ...
     def cancel(self) -> None: ...
 
 
@@ -190,9 +190,9 @@ class LazyStorage:
         self.arrival, self.state = arrival, State.LOADING
 
     def finish_loading(self) -> None:
-        if self.arrival and (data := self.arrival.wait()) is not None:
-            self.hold(data, State.RESIDENT)
-        self.stop_loading()
+        """After an error the state is still LOADING, and the next call tries again."""
+        if arrival := self.arrival:
+            self.hold(arrival.wait(), State.RESIDENT)
 
     def stop_loading(self) -> None:
         if arrival := self.arrival:

@@ -49,7 +49,7 @@ class Backlog:
         for number in numbers:
             if number in self._waiting:
                 self._next = number
-            self.jobs[number].wait()
+            self.jobs[number].join()
 
     def withdraw(self, numbers: Sequence[int]) -> list[Job]:
         """Drop the jobs that have not begun. Returns the others."""
@@ -63,6 +63,13 @@ class Backlog:
         for thread in self._threads:
             thread.join()
 
+    def abandon(self) -> None:
+        """For a forked child, which has none of the threads."""
+        self._waiting.clear()
+        for job in self.jobs:
+            if not job.done:
+                job.drop()
+
 
 @cache
 def _backlogs() -> weakref.WeakSet[Backlog]:
@@ -73,41 +80,52 @@ def _backlogs() -> weakref.WeakSet[Backlog]:
         for backlog in list(backlogs):
             backlog.join(cancel)
 
+    def abandon_all() -> None:  # Ctrl-C ends the wait, but not the fork.
+        for backlog in list(backlogs):
+            backlog.abandon()
+
     atexit.register(join_all, cancel=True)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=partial(join_all, cancel=False))
+        os.register_at_fork(before=partial(join_all, cancel=False), after_in_child=abandon_all)
     return backlogs
 
 
 class Arrival:
-    """One weight's bytes on their way. The reads are dropped with it."""
+    """One weight's bytes on their way into `data`. The reads are dropped with it."""
+
+    _numbers: Sequence[int] = ()
 
     def __init__(
-        self, data: torch.Tensor, backlog: Backlog, numbers: list[int], backend: Backend, ledger: Ledger
+        self, stored: Stored, data: torch.Tensor, backlog: Backlog, reader: Reader, backend: Backend, ledger: Ledger
     ) -> None:
-        self._data, self._backlog, self._numbers = data, backlog, numbers
-        self._backend, self._ledger = backend, ledger
-        self._jobs = [backlog.jobs[number] for number in numbers]
+        self._data, self._backlog, self._backend, self._ledger = data, backlog, backend, ledger
+        self._tasks = partial(reader.tasks, list(zip(stored.ranges, stored.starts, strict=False)), data, once=True)
+        watch = partial(_reading, ledger, host.Unwritten(stored.nbytes))
+        self._numbers = list(map(backlog.add, self._tasks(watch=watch)))
+        ledger.bytes_read += stored.nbytes
 
     def __del__(self) -> None:
-        self._backlog.withdraw(self._numbers)
+        if self._numbers:  # Ctrl-C may have come before it had any.
+            self._backlog.withdraw(self._numbers)
 
     @property
-    def is_done(self) -> bool:
-        return all(job.done for job in self._jobs)
+    def is_complete(self) -> bool:
+        return all(self._backlog.jobs[number].succeeded for number in self._numbers)
 
-    def wait(self) -> torch.Tensor | None:
-        """None if a read has failed. The weight is then read like any that is absent, and that tells of the error."""
+    def wait(self) -> torch.Tensor:
+        """If a read has failed or was dropped, this thread reads the weight again, and so gets any error itself."""
+        if self.is_complete:
+            return self._data
         backend, ledger = self._backend, self._ledger
-        began, waiting = time.perf_counter(), None if self.is_done else ledger.journal.begin_wait(backend)
-        try:
-            self._backlog.wait(self._numbers)
-        except Exception:
-            return None
-        if waiting is not None:
-            ledger.stall_seconds += time.perf_counter() - began
-            ledger.journal.end_wait("", waiting, backend)
-        return None if any(job.cancelled for job in self._jobs) else self._data
+        began, waiting = time.perf_counter(), ledger.journal.begin_wait(backend)
+        self._backlog.wait(self._numbers)
+        if not self.is_complete:
+            for task in self._tasks(watch=partial(ledger.journal.reading, "")):
+                task()
+            ledger.bytes_read += len(self._data)
+        ledger.stall_seconds += time.perf_counter() - began
+        ledger.journal.end_wait("", waiting, backend)
+        return self._data
 
     def cancel(self) -> None:
         """Once this returns, no thread holds the memory."""
@@ -117,12 +135,8 @@ class Arrival:
 
 def begin(wanted: Sequence[tuple[Stored, torch.Tensor]], backend: Backend, ledger: Ledger, mode: str) -> list[Arrival]:
     """Start reading each source into its fresh RAM, in this order."""
-    backlog, reader, arrivals = Backlog(), Reader(mode, ledger.disk_speed), []
-    for stored, out in wanted:
-        watch = partial(_reading, ledger, host.Unwritten(stored.nbytes))
-        tasks = reader.tasks(list(zip(stored.ranges, stored.starts, strict=False)), out, watch=watch, once=True)
-        arrivals.append(Arrival(out, backlog, list(map(backlog.add, tasks)), backend, ledger))
-        ledger.bytes_read += stored.nbytes
+    backlog, reader = Backlog(), Reader(mode, ledger.disk_speed)
+    arrivals = [Arrival(stored, data, backlog, reader, backend, ledger) for stored, data in wanted]
     backlog.start()
     return arrivals
 

@@ -37,6 +37,10 @@ class Job:
         self.done = True
         self._running.release()
 
+    @property
+    def succeeded(self) -> bool:
+        return self.done and not (self.cancelled or self._error)
+
     def drop(self) -> None:
         """For a job that no thread has taken, or will."""
         self.cancelled, self._work, self.done = True, None, True

@@ -120,12 +120,10 @@ class Tiers:
         self.finish_loading()
 
     def finish_loading(self, wait: bool = True) -> None:
-        """Take over what has been read in the background. Unless `wait`, only what is complete, and without errors."""
+        """Take over what has been read in the background. Unless `wait`, only what is complete."""
         for storage in self.loading:
-            if storage.arrival and (wait or storage.arrival.is_done):
+            if storage.arrival and (wait or storage.arrival.is_complete):
                 storage.finish_loading()
-                if wait and storage.data is None:
-                    storage.lease()
         self.loading = [storage for storage in self.loading if storage.arrival]
 
     def bring_unplanned(self, wanted: Weight) -> None:
