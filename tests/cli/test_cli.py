@@ -137,6 +137,15 @@ def test_a_missing_extra_names_what_to_install(llama, monkeypatch):
     assert "pip install 'headrace[diffusers]'" in refusal(llama, "--image", "in.png")
 
 
+def test_an_interrupt_that_comes_out_as_a_failed_import_is_quiet(monkeypatch):
+    def from_pretrained(source):
+        raise ImportError("Could not import module 'LlamaConfig'") from KeyboardInterrupt()
+
+    monkeypatch.setitem(vars(headrace), "from_pretrained", from_pretrained)
+    result = run("m")
+    assert (result.exit_code, result.stderr.strip()) == (130, "")
+
+
 def test_a_budget_that_is_too_small_is_one_message():
     assert "ram" in refusal(SMOL, "Hello", "--device", "cpu", "--ram", "1MB")
 

@@ -111,10 +111,17 @@ def plain_errors() -> Iterator[None]:
     except BrokenPipeError:
         raise  # typer exits quietly on this, as on Ctrl-C.
     except Exception as error:
+        if _is_from_ctrl_c(error):
+            raise KeyboardInterrupt from None
         if (message := _explain(error)) is None:
             raise
         note(f"headrace: {message}")
         raise typer.Exit(1) from error
+
+
+def _is_from_ctrl_c(error: BaseException | None) -> bool:
+    """An interrupt while a class is being defined comes out as a RuntimeError, and then as a failed import."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _is_from_ctrl_c(error.__cause__))
 
 
 def _explain(error: Exception) -> str | None:
