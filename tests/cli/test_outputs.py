@@ -18,7 +18,7 @@ VICTIMS = {
     "m/model.safetensors": ["m"],
     "m/vae/config.json": ["m/model_index.json"],
     "m/tokenizer.json": ["m/model.safetensors"],
-    "m/a.gguf": ["m:Q4_K_M"],
+    "m/a.gguf": ["./m:Q4_K_M"],  # On Windows, "m:" is a drive.
     "lora/adapter_config.json": ["m", "--lora", "transformer=lora:0.5"],
     "small/config.json": ["m", "--draft", "small"],
     "other/config.json": ["m", "--config", "other"],
