@@ -217,3 +217,17 @@ def test_experts_that_are_on_their_way_are_not_read_again(twins, held, kind, bud
         route(pair, range(EXPERTS))
     assert pair.moved() <= size_of(pair.plain) + sum(pair.handle.plan.rings["ram"])
     pair.within_budget()
+
+
+@pytest.mark.parametrize("build", [Net, *KINDS.values()])
+def test_a_model_whose_file_failed_it_is_freed(twins, held, build):
+    pair = twins(build, budget=0.5)
+    with held.trickling():
+        pair.handle.wait()
+    os.truncate(pair.path, 4096)
+    with pytest.raises(headrace.CheckpointError):
+        pair.agree() if build is Net else route(pair, range(EXPERTS))
+    handle = pair.handle
+    del pair
+    gc.collect()
+    assert handle.stats().ram_bytes == 0

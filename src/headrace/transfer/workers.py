@@ -3,6 +3,7 @@
 Not concurrent.futures: its conditions are written in Python, and Ctrl-C inside one can leave it locked for good.
 """
 
+import copy
 import queue
 import threading
 from collections.abc import Callable
@@ -53,7 +54,7 @@ class Job:
     def wait(self) -> Any:
         self.join()
         if self._error:
-            raise self._error
+            raise copy.copy(self._error)  # One that is raised gets the caller's frames, and with them the model.
         return self.result
 
 
