@@ -1,6 +1,7 @@
 """Budgets from "min" to everything, in ten steps."""
 
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,7 +47,7 @@ def overlapped_seconds(subject: Subject, reference: Reference, budget: int) -> f
         files, missing = subject.model.files, reference.nbytes - budget
         return median(machine.beside_reads(reference.step, files, missing) for _ in range(PASSES))
 
-    spinning, _passive = typical(), PassiveWaiting()
+    spinning, _passive = typical(), PassiveWaiting(time.perf_counter)
     return min(spinning, typical())
 
 

@@ -5,19 +5,35 @@ policy, but hardly spins while it has more threads than there are CPUs (see GOMP
 team of threads, which does nothing, has that effect just where cores are short. Results stay as they are.
 """
 
+import threading
 import weakref
+from collections.abc import Callable
 
 import torch
 
-from headrace.transfer.workers import Workers
-
 ELEMENTS_FOR_A_TEAM = 1 << 17
+LOOK_EVERY = 1.0
+"""In seconds."""
 
 
 class PassiveWaiting:
-    """In force for as long as this object lives."""
+    """In force until this object is gone, or `progress` stands still."""
 
-    def __init__(self) -> None:
-        leader = Workers("openmp", 1)
-        weakref.finalize(self, leader.stop)
-        leader.submit(lambda: torch.ones(ELEMENTS_FOR_A_TEAM, dtype=torch.uint8, device="cpu")).wait()
+    def __init__(self, progress: Callable[[], float]) -> None:
+        in_use = threading.Lock()
+        in_use.acquire()
+        self._leader = threading.Thread(target=_lead, args=(in_use, progress), name="headrace-openmp", daemon=True)
+        self._leader.start()
+        weakref.finalize(self, in_use.release)
+
+    @property
+    def is_in_force(self) -> bool:
+        return self._leader.is_alive()
+
+
+def _lead(in_use: threading.Lock, progress: Callable[[], float]) -> None:
+    """A team lasts as long as the thread that started it."""
+    torch.ones(ELEMENTS_FOR_A_TEAM, dtype=torch.uint8, device="cpu")
+    before = progress()
+    while not in_use.acquire(timeout=LOOK_EVERY) and (now := progress()) != before:
+        before = now

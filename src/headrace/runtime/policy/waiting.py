@@ -38,7 +38,9 @@ class Waiting:
             waits = waited > (SLOW_ENDS if before else SLOW_BEGINS) * passes
             self.disk_is_slow = waits and self._ledger.disk_speed.is_below(SLOW_DISK)
             is_busy = streams and read > (BUSY_ENDS if self._passive else BUSY_BEGINS) * passes
-            self._passive = (self._passive or PassiveWaiting()) if is_busy else None
+            if not (is_busy and self._passive and self._passive.is_in_force):
+                journal = self._ledger.journal
+                self._passive = PassiveWaiting(lambda: journal.disk_seconds) if is_busy else None
             self._seconds /= 2
         changed = self.disk_is_slow != before
         self._began = None if changed else self._clocks()  # A new plan reads more.
