@@ -106,7 +106,7 @@ class Forecast(Plan):
         for tier in self.budgets:
             if buffers := self._buffers(tier):
                 verdict += f"\nBuffers for streaming take {format_size(buffers)} of the {tier.upper()}."
-        if len(self.components) > 1:
+        if len(self.components) > 1 and self.main:
             verdict += "\nComponents take turns, and each row shows one in its own turn."
         if self.memory_speed is not None:
             memory = f"{format_speed(self.memory_speed.bytes_a_second)} ({self.memory_speed.origin})"
@@ -165,10 +165,13 @@ def forecast(
     links = {
         link: given.get(link) or _find_speed(link, preview, download_folder) for link in sorted(used, reverse=True)
     }
+    costs = {name: Cost.of(variant, name, links) for name, variant in plans.items()}
+    if "" in plans:  # Beside a model without a name there is only its draft, which stays resident and has no turn.
+        costs |= {name: Cost(plan.bytes_by_tier(name), 0, 0, 0.0, "compute") for name in plans if name}
     return Forecast(
         **{field.name: getattr(plan, field.name) for field in fields(Plan)},
         main=main,
-        components={name: Cost.of(variant, name, links) for name, variant in plans.items()},
+        components=costs,
         what_if={name: Cost.of(variant, main, links) for name, variant in others.items()},
         links=links,
         memory_speed=_memory_speed(preview) if any(block.need is Need.ROUTED for block in plan.blocks) else None,
