@@ -164,6 +164,7 @@ def test_a_plan_counts_the_draft(load, plain, folder):
     for draft in ("self", folder / "small"):
         forecast = headrace.plan(folder / "big", draft=draft, ram=size_of(plain) // 2, device="cpu", disk_speed="1GB/s")
         assert forecast.bytes_by_tier("draft")["ram"] == copied_bytes(load(draft)) > 0
+        assert forecast.components["draft"].disk_bytes_per_pass == 0 and "take turns" not in str(forecast)
 
 
 def test_guessing_reads_nothing(load):
@@ -319,12 +320,27 @@ def test_what_cannot_draft_is_refused_before_the_weights_are_needed(load, plain,
         (llama(1).model, "not a causal language model"),
         (transformers.RwkvForCausalLM(transformers.RwkvConfig(**small)), "keeps a state"),
         (True, "not a bool"),
+        ("./slef", "takes 'lookup', 'self', 'mtp' or a model"),
     ]:
         with pytest.raises(headrace.HeadraceError, match=reason):
             load(draft, tmp_path)
     (tmp_path / "model_index.json").write_text("{}")
     with pytest.raises(headrace.HeadraceError, match="diffusion pipeline"):
         load(source=tmp_path)
+
+
+@pytest.mark.parametrize(("size", "draft_size"), [(401, 400), (400, 401)])
+def test_vocabularies_may_differ_in_their_padding(tmp_path, size, draft_size):
+    (plain := llama(1, vocab_size=size)).save_pretrained(tmp_path)
+    draft = copy.deepcopy(plain)
+    draft.resize_token_embeddings(draft_size, mean_resizing=False)
+    model = headrace.from_pretrained(tmp_path, draft=draft, device="cpu")
+    prompt, settings = torch.tensor([[size - 1, 5, 9, 3]]), {"do_sample": True, "repetition_penalty": 1.1}
+    torch.manual_seed(0)
+    tokens, count = passes(model, prompt, max_new_tokens=8, **settings, **FIXED)
+    torch.manual_seed(0)
+    same(tokens, plain.generate(prompt, max_new_tokens=8, **settings))
+    assert count < 8
 
 
 def test_another_tokenizer_of_the_same_size_is_refused(load, tmp_path):

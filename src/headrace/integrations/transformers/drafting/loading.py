@@ -10,14 +10,14 @@ import torch
 import transformers
 from torch import nn
 
-from headrace.errors import BudgetError, OptionError
+from headrace.errors import BudgetError, CheckpointError, OptionError
 from headrace.integrations import dry_run, pretrained, targets
 from headrace.integrations.hub import Repository, pipeline_index, read_config
 from headrace.integrations.transformers.drafting import contexts, generate
 from headrace.integrations.transformers.drafting.lookup import Lookup
 from headrace.integrations.transformers.drafting.mtp import PredictionHead
 from headrace.integrations.transformers.drafting.quantized_copy import QuantizedCopy
-from headrace.integrations.transformers.drafting.small_model import SmallModel
+from headrace.integrations.transformers.drafting.small_model import SmallModel, vocabulary_size
 from headrace.integrations.transformers.drafting.speculation import COMPONENT, Draft
 from headrace.planning.sizes import format_size
 from headrace.quantization.packed import packed_form
@@ -30,8 +30,10 @@ from headrace.runtime.preview import Preview
 from headrace.tensors.lazy import recipe_of
 
 KINDS = ("lookup", "self", "mtp")
+_KINDS_IN_WORDS = ", ".join(map(repr, KINDS))
 _SHARED_ARGUMENTS = ("token", "cache_dir", "local_files_only", "trust_remote_code")
 _LEAST_SHARED_TOKENS = 0.9  # Models of one family may rename their spare tokens.
+_MOST_PADDING = 0.005  # They may also round the size of their vocabulary up differently, as in Qwen2.5 and Gemma 3.
 
 Found = str | pretrained.Loaded
 """One of the kinds, or a small model."""
@@ -52,7 +54,10 @@ def find(
     with ExitStack() as stack:
         if isinstance(draft, str | os.PathLike):
             shared = {name: arguments[name] for name in _SHARED_ARGUMENTS if name in arguments}
-            small, _ = pretrained.find(draft, dict(shared), fetch=False)
+            try:
+                small, _ = pretrained.find(draft, dict(shared), fetch=False)
+            except CheckpointError as error:
+                raise CheckpointError(f"draft takes {_KINDS_IN_WORDS} or a model. {error}") from error
             if pipeline_index(small.folder):
                 _refuse(f"{draft} is a diffusion pipeline, not a causal language model")
             _check_tokenizers(_tokens(small, ""), _tokens(big, subfolder))
@@ -64,7 +69,7 @@ def find(
         elif isinstance(draft, nn.Module):
             loaded = pretrained.Loaded(draft, options, Match())
         else:
-            _refuse(f"it takes {', '.join(map(repr, KINDS))} or a model, not a {type(draft).__name__}")
+            _refuse(f"it takes {_KINDS_IN_WORDS} or a model, not a {type(draft).__name__}")
         _check_kind(loaded.model)
         if not arguments.keys() & {"config", "vocab_size"} and not big.gguf_metadata():
             config = read_config(folder / "config.json")
@@ -102,7 +107,7 @@ def pair_up(found: Found, loaded: pretrained.Loaded, absent_gpu: bool = False) -
         _refuse(f"{type(model).__name__} has a decoding loop of its own")
     draft: Draft
     if isinstance(found, pretrained.Loaded):
-        _check_vocabulary(found.model, model.config.get_text_config().vocab_size)
+        _check_vocabulary(found.model, vocabulary_size(model))
         draft, values = SmallModel(found.model), values | found.match.values
     elif found == "mtp":
         draft = PredictionHead(model, loaded.match.checkpoint)
@@ -151,7 +156,7 @@ def _check_kind(model: Any) -> None:
 
 
 def _check_vocabulary(draft: Any, size: int | None) -> None:
-    if size not in (None, own := draft.config.get_text_config().vocab_size):
+    if size is not None and abs((own := vocabulary_size(draft)) - size) > _MOST_PADDING * size:
         _refuse(f"the draft's vocabulary has {own:,} tokens and the model's {size:,}, but they must be the same")
 
 
