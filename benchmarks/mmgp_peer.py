@@ -9,9 +9,11 @@ from benchmarks.spec import Contender, Workload
 
 
 def _load(workload: Workload, scratch: Path) -> torch.nn.Module:
-    from mmgp import offload
-
     model = load_mapped(workload, scratch)
+    from mmgp import offload  # Only now, since it replaces safetensors' reader with one that diffusers cannot call.
+
+    for module in model.modules():
+        module._lock_dtype = None  # Or it would refuse Wan, parts of which are in fp32, and narrow fp32 activations.
     # Its fastest way to stream, with its quantizing and its casts off, so that it computes what the others do.
     offload.all(
         {"transformer": model},
@@ -22,10 +24,10 @@ def _load(workload: Workload, scratch: Path) -> torch.nn.Module:
         budgets={"transformer": workload.vram >> 20},
         verboseLevel=0,
     )
-    torch.set_default_device("cpu")  # It leaves CUDA as the default, where the steps' seeded inputs would differ.
+    torch.set_default_device(None)  # It leaves CUDA as the default, where the steps' seeded inputs would differ.
     return model
 
 
 MMGP = Contender(
-    "mmgp", _load, imports=["mmgp.offload"], peer=True, note="with pinned RAM and the same VRAM, and no quantizing."
+    "mmgp", _load, imports=["mmgp"], peer=True, note="with pinned RAM and the same VRAM, and no quantizing."
 )
