@@ -35,12 +35,14 @@ def main() -> int:
     args = parse()
     if importlib.util.find_spec("headrace") is None:
         sys.exit("headrace cannot be imported: install it, or set PYTHONPATH=src.")
-    from benchmarks import harness, report  # These import torch, which --help should not wait for.
+    from benchmarks import harness, on_gpu, report  # These import torch, which --help should not wait for.
 
     args.dir.mkdir(parents=True, exist_ok=True)
     module = importlib.import_module(f"benchmarks.workloads.{args.name.replace('-', '_')}")
     failed, figures, matched, unmatched = False, [], False, []
     for workload in module.workloads(args.dir, args.small):
+        if args.small and workload.vram is not None:
+            workload = on_gpu.brief(workload)
         headings = [(f"{report.title(workload)}: {case.name}", case) for case in workload.cases]
         cases = [case for heading, case in headings if all(word.lower() in heading.lower() for word in args.work)]
         if not cases:

@@ -20,6 +20,7 @@ class Settings:
     small: bool
     only: Sequence[str]
     rounds: int
+    gpu: bool = False
 
     def wants(self, name: str) -> bool:
         return not self.only or any(part.lower() in name.lower() for part in self.only)
@@ -43,6 +44,7 @@ def main(name: str, checks: Callable[[Settings], Iterable[Check]], rounds: int =
     parser.add_argument("--small", action="store_true", help="less work, to check that the benchmark runs")
     parser.add_argument("--only", type=lambda text: text.split(","), default=(), metavar="PART_OF_A_NAME,...")
     parser.add_argument("--rounds", type=int, default=rounds, help="more for steadier figures (default: %(default)s)")
+    parser.add_argument("--gpu", action="store_true", help="with --small, simulate a GPU where there is none")
     settings = Settings(**vars(parser.parse_args()))
     settings.dir.mkdir(parents=True, exist_ok=True)
     quieten()

@@ -32,7 +32,7 @@ def _load_accelerate(workload: Workload, scratch: Path) -> torch.nn.Module:
 
 def _load_group_offload(workload: Workload, scratch: Path) -> torch.nn.Module:
     model = load_mapped(workload, scratch)
-    streamed = workload.device == "cuda"
+    streamed = workload.device != "cpu"
     model.enable_group_offload(
         onload_device=torch.device(workload.device),
         offload_type="block_level",

@@ -14,6 +14,8 @@ import numpy as np
 import psutil
 import torch
 
+from benchmarks import gpu
+
 MIB = 2**20
 HUGE_PAGE = 2 * MIB
 # Weights must stay until they are used. Overwriting one small buffer would measure the CPU's cache instead.
@@ -23,15 +25,15 @@ DISK_SETTINGS = ((4 * MIB, 8), (16 * MIB, 2), (16 * MIB, 8), (32 * MIB, 4))  # B
 
 def clock(device: str) -> float:
     """The time once the model's stream is idle. Other streams are left running, as they are between real passes."""
-    if device == "cuda":
-        torch.cuda.current_stream().synchronize()
+    if device != "cpu":
+        gpu.api().current_stream().synchronize()
     return time.perf_counter()
 
 
 def start_driver(device: str) -> None:
     """A GPU's driver and cuBLAS count as imports."""
-    if device == "cuda":
-        square = torch.ones(64, 64, dtype=torch.bfloat16, device="cuda")
+    if device != "cpu":
+        square = torch.ones(64, 64, dtype=torch.bfloat16, device=gpu.device())
         (square @ square).cpu()
 
 
@@ -102,14 +104,15 @@ def beside_reads(work: Callable[[], object], files: Sequence[Path], nbytes: int)
         os.close(descriptor)
 
 
-def bus_rates(nbytes: int = 512 * MIB, copies: int = 8) -> Iterator[tuple[str, float]]:
+def bus_rates(copies: int = 8) -> Iterator[tuple[str, float]]:
     """Bytes a second from pinned memory to the GPU."""
-    source = torch.ones(nbytes, dtype=torch.uint8, pin_memory=True)
-    target = source.to("cuda")
-    start = clock("cuda")
+    device, nbytes = gpu.device(), MIB if gpu.is_simulated() else 512 * MIB
+    source = torch.ones(nbytes, dtype=torch.uint8).pin_memory()
+    target = source.to(device)
+    start = clock(device)
     for _ in range(copies):
         target.copy_(source, non_blocking=True)
-    yield f"pinned, {nbytes // MIB} MiB copies", copies * nbytes / (clock("cuda") - start)
+    yield f"pinned, {nbytes // MIB} MiB copies", copies * nbytes / (clock(device) - start)
 
 
 def _open_uncached(path: Path) -> tuple[int, str]:

@@ -6,16 +6,17 @@ from contextlib import suppress
 import psutil
 import torch
 
+from benchmarks import gpu
 from benchmarks.results import Outcome, Run
 from benchmarks.spec import GB, Contender, Target, Workload
 
 
 def render(run: Run) -> str:
     workload = run.workload
-    gpu = f"{torch.cuda.get_device_name()}, " if workload.device == "cuda" else ""
+    card = "" if workload.device == "cpu" else f"{gpu.api().get_device_name()}, "
     parts = [
         f"## {title(run.workload)}",
-        f"{gpu}{torch.get_num_threads()} threads, {_gb(psutil.virtual_memory().total)} of RAM, "
+        f"{card}{torch.get_num_threads()} threads, {_gb(psutil.virtual_memory().total)} of RAM, "
         f"torch {torch.__version__}. Rounds: {workload.rounds}.",
     ]
     for case in workload.cases:
@@ -58,7 +59,7 @@ def _row(outcome: Outcome, contender: Contender) -> dict[str, str]:
         "Read per pass": _gb(sample.read_per_pass),
         "Peak RAM": _gb(sample.peak_ram),
     }
-    if outcome.run.workload.device == "cuda":
+    if outcome.run.workload.device != "cpu":
         row["Peak VRAM"] = _gb(sample.peak_vram)
     if "plain" not in outcome.samples:
         del row["Share of the limit"]

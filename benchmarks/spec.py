@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 import torch
 
+from benchmarks import gpu
+
 if TYPE_CHECKING:
     from benchmarks.results import Outcome
 
@@ -121,7 +123,7 @@ class Workload:
 
     @property
     def device(self) -> str:
-        return "cpu" if self.vram is None else "cuda"
+        return "cpu" if self.vram is None else gpu.device()
 
     @property
     def least_bytes(self) -> dict[str, int]:

@@ -9,7 +9,7 @@ from statistics import median
 import torch
 
 import headrace
-from benchmarks import machine, models, steps
+from benchmarks import gpu, machine, models, on_gpu, steps
 from benchmarks.checks import Settings
 from benchmarks.spec import Model, Step
 
@@ -85,12 +85,14 @@ def real(settings: Settings) -> Iterator[Subject]:
 
 def for_this_machine(settings: Settings) -> Iterator[Subject]:
     """The real models on the CPU. A machine with a GPU may have no network, so there they are random."""
-    if not torch.cuda.is_available():
+    if gpu.is_simulated() and not settings.gpu:
         yield from real(settings)
         return
-    for name, layers, narrow in [("narrow llama", 32, True), ("wide llama", 8, False)][: 1 if settings.small else None]:
+    on_gpu.require(settings.small)
+    llamas = [("narrow llama", 4, True)] if settings.small else [("narrow llama", 32, True), ("wide llama", 8, False)]
+    for name, layers, narrow in llamas:
         if settings.wants(name):
-            yield Subject(f"{name} on CUDA", models.random_llama(settings.dir, layers, narrow), device="cuda")
+            yield Subject(f"{name} on the GPU", models.random_llama(settings.dir, layers, narrow), device=gpu.device())
 
 
 class Reference:

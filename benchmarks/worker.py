@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import machine
+from benchmarks import gpu, machine
 from benchmarks.results import Sample
 from benchmarks.spec import Case, Contender, Step, Workload
 
@@ -24,7 +24,7 @@ class Worker:
 
     def __init__(self, workload: Workload, contender: Contender, directory: Path) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="offload-", dir=directory)
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._pool = ProcessPoolExecutor(1, _context(workload))
         self._pid = self._pool.submit(os.getpid)
         self._loaded = self._pool.submit(_load, workload, contender, Path(self._scratch.name))
 
@@ -44,6 +44,17 @@ class Worker:
     def close(self) -> None:
         self._pool.shutdown()
         self._scratch.cleanup()
+
+
+def _context(workload: Workload) -> multiprocessing.context.BaseContext:
+    """A rehearsal would be mostly imports, so its contenders are forks of one process that has done them."""
+    if workload.device == "cpu" or not gpu.is_simulated():
+        return multiprocessing.get_context("spawn")
+    library = (
+        "diffusers.models.transformers" if workload.model.library == "diffusers" else "transformers.modeling_utils"
+    )
+    multiprocessing.set_forkserver_preload([__name__, "headrace.api", library])
+    return multiprocessing.get_context("forkserver")
 
 
 class _Loaded:
@@ -94,7 +105,7 @@ class _Loaded:
                 seconds.append((machine.clock(device) - start - self.off_the_clock) / case.tokens)
                 nbytes += (machine.bytes_read() - before) // case.tokens
         peak_ram = machine.peak_ram() - self.imports_ram
-        peak_vram = torch.cuda.max_memory_allocated() if device == "cuda" else 0
+        peak_vram = 0 if device == "cpu" else gpu.api().max_memory_allocated()
         digests = frozenset(f"{position}:{_digest(output)}" for position, output in outputs)
         last_output = None if self.workload.exact else outputs[-1][1].cpu().float().numpy()
         return Sample(tuple(seconds), nbytes, peak_ram, peak_vram, digests, last_output)

@@ -8,29 +8,31 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import on_gpu
+from benchmarks import gpu, on_gpu
 from benchmarks.spec import Workload
 
-TESTS = "pytest -q tests/quantization/test_triton.py tests/gpu"
+TESTS = ["pytest -q -n 4 tests/quantization/test_triton.py", "pytest -q -n 2 tests/gpu"]
+NO_TESTS = 5  # pytest's exit status when it skips a whole file, as it does without Triton.
 FIGURES = [
     "benchmarks gpu-kernels",
     "benchmarks gpu-packed",
     "benchmarks gpu-experts",
-    "benchmarks gpu-packed-flux",
     "benchmarks gpu-llama",
     "benchmarks gpu-llama-disk",
     "benchmarks gpu-flux",
+    "benchmarks gpu-packed-flux",
     "benchmarks gpu-wan",
     "benchmarks gpu-wan-disk",
-    "benchmarks.fit",
-    "benchmarks.start",
+    "benchmarks.fit --gpu",
+    "benchmarks.start --gpu",
 ]
 
 
 def workloads(directory: Path, small: bool) -> list[Workload]:
     on_gpu.require(small)
     options = ["--dir", str(directory.resolve()), *["--small"] * small]
-    parts = {TESTS: [], **dict.fromkeys(FIGURES, options)}
+    tests = [f"{command} -q --collect-only" for command in TESTS] if gpu.is_simulated() else TESTS
+    parts = {command: [] for command in tests} | dict.fromkeys(FIGURES, options)
     if failed := [command for command, arguments in parts.items() if not _succeeds(command, arguments)]:
         sys.exit(f"These parts failed: {', '.join(failed)}.")
     return []
@@ -41,8 +43,8 @@ def _succeeds(command: str, arguments: list[str]) -> bool:
     done = subprocess.run(
         [sys.executable, "-m", *command.split(), *arguments],
         cwd=Path(__file__).parents[2],
-        stdout=sys.stderr if command == TESTS else None,  # Only the report goes to stdout.
+        stdout=sys.stderr if command.startswith("pytest") else None,  # Only the report goes to stdout.
     )
-    verdict = "**failed**" if done.returncode else "passed"
+    verdict = {0: "passed", NO_TESTS: "was skipped"}.get(done.returncode, "**failed**")
     print(f"`python -m {command}` {verdict} in {time.monotonic() - began:.0f} s.\n", flush=True)
-    return not done.returncode
+    return done.returncode in (0, NO_TESTS)

@@ -27,9 +27,9 @@ def workloads(directory: Path, small: bool) -> Iterator[Workload]:
         Case("A decoded token", steps.decode_along, 8, goals, sweeps=0, settling=16),
         Case("A 256-token prompt", partial(steps.prompt, tokens=16 if small else 256), 1, goals, sweeps=0),
     ]
-    budgets = on_gpu.budgets(model.nbytes * 2 // 3 if small else 8 * GB)
-    yield Workload("A random Qwen3-30B-A3B in Q4_K_M", model, cases, contenders, rounds=2, exact=False, **budgets)
+    vram = model.nbytes * 2 // 3 if small else 8 * GB
+    yield Workload("A random Qwen3-30B-A3B in Q4_K_M", model, cases, contenders, vram=vram, rounds=2, exact=False)
 
 
 def _all_in_vram(workload: Workload, scratch: Path) -> torch.nn.Module:
-    return HEADRACE.load(replace(workload, **on_gpu.room_for(workload.model)), scratch)
+    return HEADRACE.load(replace(workload, vram=on_gpu.room_for(workload.model)), scratch)

@@ -11,7 +11,7 @@ TITLE = "A random Flux with 18 blocks"
 
 
 def flux(directory: Path, small: bool) -> Model:
-    return models.random_flux(directory, heads=2 if small else 24, double=6, single=12)
+    return models.random_flux(directory, 2, 2, 4) if small else models.random_flux(directory, double=6, single=12)
 
 
 def step(pixels: int, small: bool) -> partial:

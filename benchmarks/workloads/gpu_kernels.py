@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from benchmarks import machine, on_gpu, report
+from benchmarks import gpu, machine, on_gpu, report
 from benchmarks.spec import GB, MB, Workload
 from headrace.quantization import ggml, products
 from headrace.quantization.description import ALL, Format, Plane
 from headrace.quantization.matrix import Matrix, Segment
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = gpu.device()
 FP8 = Format("fp8", Plane(0, 1).real(torch.float8_e4m3fn) * Plane(1, 4, ALL).real(torch.float32))
 SHAPES = {"Q4_K": [(128256, 4096), (14336, 4096), (4096, 14336), (4096, 4096)], "fp8": [(128256, 4096), (14336, 4096)]}
 SHAPES |= {name: [(128256, 4096)] for name in ("Q6_K", "Q8_0", "Q4_0", "IQ4_XS")}
@@ -29,7 +29,7 @@ def workloads(directory: Path, small: bool) -> list[Workload]:
     on_gpu.require(small, "gguf")
     data = torch.ones(MB if small else GB, dtype=torch.uint8, device=DEVICE)
     bandwidth = 2 * data.nbytes / on_device([partial(torch.empty_like(data).copy_, data)])
-    name = torch.cuda.get_device_name() if DEVICE == "cuda" else "The CPU"
+    name = gpu.api().get_device_name()
     print(f"## Kernels\n\n{name} copies {bandwidth / GB:,.0f} GB/s, read and written. Activations are bf16.\n")
 
     def timings(kind: str, shape: tuple[int, int], rows: int) -> dict[str, str]:
@@ -66,7 +66,7 @@ def calls(small: bool) -> list[dict[str, str]]:
         ],
     }
     return [
-        {"Call": name, "On the host": _us(on_host(work[0])), "On the device": _us(on_device(work))}
+        {"Call": name, "On the host": _us(on_host(work[0], 1 if small else 100)), "On the device": _us(on_device(work))}
         for name, work in works.items()
     ]
 
@@ -95,21 +95,18 @@ def on_device(works: Sequence[Callable[[], object]]) -> float:
             work()
 
     run()
-    replay = run
-    if DEVICE == "cuda":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            run()
-        replay = graph.replay
+    with gpu.api().graph(graph := gpu.api().CUDAGraph()):
+        run()
     times = []
     for _ in range(5):
         began = machine.clock(DEVICE)
-        for _ in range(repeats := 10 if DEVICE == "cuda" else 1):
-            replay()
+        for _ in range(repeats := 10):
+            graph.replay()
         times.append((machine.clock(DEVICE) - began) / repeats)
     return median(times) / (len(works) * -(-8 // len(works)))
 
 
-def on_host(work: Callable[[], object], count: int = 100) -> float:
+def on_host(work: Callable[[], object], count: int) -> float:
     """The seconds until a call returns. There are too few to fill the device's queue."""
     times = []
     for _ in range(9):

@@ -17,6 +17,7 @@ def workloads(directory: Path, small: bool, from_disk: bool = False) -> Iterator
         models.random_llama(directory, 18, small),
         [Case("A decoded token", steps.decode, 2 if from_disk else 3, goals)],
         [PLAIN, ACCELERATE, HEADRACE],
+        ram=vram // 2 if from_disk else None,
+        vram=vram,
         rounds=1 if from_disk else 2,
-        **on_gpu.budgets(vram, vram // 2 if from_disk else None),
     )

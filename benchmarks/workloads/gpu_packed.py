@@ -24,10 +24,10 @@ def workloads(directory: Path, small: bool) -> Iterator[Workload]:
     goals = [targets.faster_than(1, "not-fused")]
     cases = [
         Case("A decoded token", steps.decode, 10, goals),
-        Case("A 256-token prompt", partial(steps.prompt, tokens=256), 3, goals),
+        Case("A 256-token prompt", partial(steps.prompt, tokens=16 if small else 256), 3, goals),
     ]
-    room = on_gpu.room_for(model)
-    yield Workload("A random llama in Q4_K_M", model, cases, contenders, reference="not-fused", exact=False, **room)
+    vram = on_gpu.room_for(model)
+    yield Workload("A random llama in Q4_K_M", model, cases, contenders, vram=vram, reference="not-fused", exact=False)
 
 
 def _unpacked(shape: random_gguf.Shape, workload: Workload, scratch: Path) -> torch.nn.Module:

@@ -20,7 +20,7 @@ def workloads(directory: Path, small: bool) -> Iterator[Workload]:
     on_gpu.require(small, "diffusers")
     wide = gpu_flux.flux(directory, small)
     case = Case("A step at 512×512", gpu_flux.step(512, small), 5)
-    settings = {"rounds": 2, "exact": False, **on_gpu.room_for(wide)}
+    settings = {"rounds": 2, "exact": False, "vram": on_gpu.room_for(wide)}
 
     cases = [replace(case, targets=[targets.faster_than(1.5, "diffusers")])]
     contenders = [
@@ -68,9 +68,8 @@ def _diffusers(wide: Model, workload: Workload, scratch: Path) -> torch.nn.Modul
 def _headrace(wide: Model, workload: Workload, scratch: Path) -> torch.nn.Module:
     import headrace
 
-    budget = {"ram": workload.ram} if workload.vram is None else {"vram": workload.vram}
     return headrace.from_pretrained(
-        workload.model.source, config=wide.folder, device=workload.device, dtype=torch.bfloat16, **budget
+        workload.model.source, config=wide.folder, device=workload.device, dtype=torch.bfloat16, vram=workload.vram
     )
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import on_gpu
 from benchmarks.contenders import GROUP_OFFLOAD, HEADRACE, PLAIN
 from benchmarks.spec import Workload
 from benchmarks.workloads import gpu_wan
@@ -13,5 +12,5 @@ from benchmarks.workloads import gpu_wan
 def workloads(directory: Path, small: bool) -> Iterator[Workload]:
     for workload in gpu_wan.workloads(directory, small):
         share = workload.model.nbytes / 28.6  # Of the whole model's gigabytes.
-        budgets = on_gpu.budgets(int(8 * share), int(16 * share))
+        budgets = {"vram": int(8 * share), "ram": int(16 * share)}
         yield replace(workload, cases=workload.cases[:1], contenders=[PLAIN, GROUP_OFFLOAD, HEADRACE], **budgets)
