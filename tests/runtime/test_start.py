@@ -3,15 +3,17 @@
 import contextlib
 import errno
 import gc
+import itertools
 import os
 import signal
 import threading
+import time
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import LAYER, WIDTH, Net, same, size_of
+from helpers import LAYER, WIDTH, Layer, Net, same, size_of
 from runtime.test_experts import EXPERTS, KINDS, route
 from torch import nn
 
@@ -84,6 +86,51 @@ def test_loading_does_not_wait_and_no_resident_weight_is_read_twice(twins, held,
     assert stats.bytes_read <= 17 * LAYER + ahead
     assert stats.blocks["(loading)"].bytes_read == resident
     pair.within_budget()
+
+
+@pytest.fixture
+def slow_pages(monkeypatch):
+    """The loading threads get four weights' pages slowly, and then no more until the event is set."""
+    wait_for_loading()
+    touch, count, go_on = host.touch, itertools.count(), threading.Event()
+
+    def slow_touch(data):
+        if threading.current_thread().name == "headrace-load":
+            assert time.sleep(0.05) or next(count) < 4 or go_on.wait(60)
+        touch(data)
+
+    monkeypatch.setattr(host, "touch", lambda data: touch(data) if go_on.is_set() else slow_touch(data))
+    yield go_on
+    go_on.set()
+    wait_for_loading()
+
+
+class Counting(Layer):
+    def forward(self, x):
+        self.down.weight.data.add_(1e-3)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("budget", [2.0, 0.8])
+def test_where_fresh_pages_are_slow_passes_stream_what_has_not_arrived(twins, slow_pages, budget):
+    pair = twins(lambda: Net(depth=16), budget=budget)
+    pair.agree()
+    same(*(torch.autograd.grad(model(x := pair.x.clone().requires_grad_()).sum(), x) for model in pair))
+    assert host.Unwritten.total > 10 * LAYER
+    slow_pages.set()
+    pair.handle.wait()
+    pair.agree(times=1)
+    before = pair.moved()
+    pair.agree(times=1)
+    assert pair.moved() - before <= pair.handle.plan.disk_bytes_per_pass + 2 * LAYER * (budget < 1)
+    pair.within_budget()
+
+
+def test_a_write_in_such_a_pass_lasts(twins, slow_pages):
+    pair = twins(lambda: Net(16, Counting), budget=2.0)
+    threading.Timer(0.3, slow_pages.set).start()
+    pair.agree()
+    pair.agree_on_state()
 
 
 def test_a_weight_that_is_used_goes_before_the_others(twins, held):

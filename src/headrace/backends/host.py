@@ -42,8 +42,13 @@ def map_pages(nbytes: int, populate: bool = False) -> mmap.mmap:
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
     if populate:
-        as_tensor(pages)[:: mmap.PAGESIZE].zero_()
+        touch(as_tensor(pages))
     return pages
+
+
+def touch(data: torch.Tensor) -> None:
+    """Have the system give these fresh bytes their pages now."""
+    data[:: mmap.PAGESIZE].zero_()
 
 
 class Unwritten:

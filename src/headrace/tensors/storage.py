@@ -31,7 +31,7 @@ class State(Enum):
     ABSENT = auto()
     """Not at all, though a read into a ring may be under way."""
     LOADING = auto()
-    """Being read into memory that a budget counts, to become resident. A lease waits for that."""
+    """Being read into memory that a budget counts, to become resident. A lease waits for that, or is of a copy."""
     BORROWED = auto()
     """In part of a larger buffer, such as a ring."""
     ALLOCATED = auto()
@@ -62,6 +62,7 @@ class PackedForm(NamedTuple):
 class Arrival(Protocol):
     @property
     def is_complete(self) -> bool: ...
+    def stream(self) -> torch.Tensor | None: ...
     def wait(self) -> torch.Tensor: ...
     def cancel(self) -> None: ...
 
@@ -239,6 +240,7 @@ class LazyStorage:
 
     def pin(self) -> None:
         """Keep the bytes at their address for as long as this storage lives."""
+        self.finish_loading()
         self._pinned = self.lease()[0]
 
     # Reading
@@ -251,10 +253,15 @@ class LazyStorage:
         with self._lock():
             if self._exposed is not None:
                 self.sync()
+            owner, streamed = self.owner(), None
             if self.arrival:
-                self.finish_loading()
-            if owner := self.owner():
+                streamed = self.arrival.stream() if owner and owner.is_running and not self.table else None
+                if streamed is None:
+                    self.finish_loading()
+            if owner:
                 owner.fetch(self)
+            if streamed is not None:
+                return streamed, self.packed
             if self.data is not None:
                 return self.data.detach(), self.packed
             if self.host is not None:
@@ -340,6 +347,7 @@ class LazyStorage:
     def _lease_unpacked(self) -> torch.Tensor:
         if self._exposed is not None:
             self._take_back(self._exposed, will_write=True)
+        self.finish_loading()
         owner = self.owner()
         if not self.packed and owner and (self.data is None or owner.is_running):
             return self.lease()[0]

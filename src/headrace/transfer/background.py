@@ -1,93 +1,83 @@
-"""Reads resident weights while the model already runs: each one once, straight into the memory where it stays."""
+"""Reads resident weights while the model already runs: each one once, straight into the memory where it stays.
 
-import atexit
-import os
-import threading
+A pass that needs one sooner waits for it, unless the system hands out fresh pages more slowly than the file is read, as
+a virtual machine may. Such a pass streams the weight through a ring, whose pages serve many times.
+"""
+
 import time
-import weakref
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import partial
 
+import numpy
 import torch
 
 from headrace.backends import Backend, host
+from headrace.tensors.layout import PAGE, window
 from headrace.tensors.source import Stored
+from headrace.transfer.backlog import Backlog
 from headrace.transfer.ledger import Ledger
-from headrace.transfer.reader import THREADS, Reader
-from headrace.transfer.workers import Job
+from headrace.transfer.openmp import PassiveWaiting
+from headrace.transfer.reader import THREADS, Read, Reader, groups_of, reads_of
+from headrace.transfer.ring import Ring
+
+WORTH_STREAMING = 0.1
+"""In seconds that the remaining pages would take."""
+LARGEST_RING = 256 << 20
+LONGEST_PAUSE = 0.5
+"""In seconds since a weight was last streamed."""
 
 
-class Backlog:
-    """Jobs, and threads that take them in order and then end. They skip ahead to a job that is waited for."""
+class Loader:
+    """What the weights that one plan brings have in common."""
 
-    def __init__(self) -> None:
-        self.jobs: list[Job] = []
-        self._waiting: dict[int, Job] = {}
-        self._next = 0
-        self._threads: list[threading.Thread] = []
+    def __init__(self, backend: Backend, ledger: Ledger, mode: str, nbytes: int) -> None:
+        self.backend, self.ledger, self.backlog = backend, ledger, Backlog()
+        self._reader, self._first_pass = Reader(mode, ledger.disk_speed), ledger.journal.passes
+        self._left = nbytes
+        self._ring: Ring | None = None
+        self._passive: PassiveWaiting | None = None
+        self._latest = numpy.zeros(3)
+        """Bytes, and the seconds that their pages and their reads took. Older ones fade."""
 
-    def add(self, work: Callable[[], None]) -> int:
-        self.jobs.append(Job(work))
-        self._waiting[len(self.jobs) - 1] = self.jobs[-1]
-        return len(self.jobs) - 1
+    def load(self, reads: list[Read], data: torch.Tensor, unwritten: host.Unwritten) -> None:
+        began, nbytes = time.perf_counter(), sum(piece.nbytes for piece, _ in reads)
+        for piece, at in reads:
+            host.touch(data[at : at + piece.nbytes])
+        unwritten.write(nbytes)
+        self._left, touched = self._left - nbytes, time.perf_counter()
+        if (ring := self._ring) and ring.nbytes > self._left:
+            self._ring = None
+        self.read(reads, data)
+        self._latest = self._latest * 0.75 + (nbytes, touched - began, time.perf_counter() - touched)
 
-    def start(self) -> None:
-        _backlogs().add(self)
-        for _ in range(min(THREADS, len(self.jobs))):
-            thread = threading.Thread(target=self._serve, name="headrace-load", daemon=True)
-            thread.start()
-            self._threads.append(thread)
+    def read(self, reads: list[Read], out: torch.Tensor) -> None:
+        for task in self._reader.tasks(reads, out, watch=partial(self.ledger.journal.reading, ""), once=True):
+            task()
 
-    def _serve(self) -> None:
-        while self._waiting:
-            at, self._next = self._next, (self._next + 1) % len(self.jobs)
-            if job := self._waiting.pop(at, None):
-                job.run()
-
-    def wait(self, numbers: Sequence[int]) -> None:
-        for number in numbers:
-            if number in self._waiting:
-                self._next = number
-            self.jobs[number].join()
-
-    def withdraw(self, numbers: Sequence[int]) -> list[Job]:
-        """Drop the jobs that have not begun. Returns the others."""
-        for number in numbers:
-            if job := self._waiting.pop(number, None):
-                job.drop()
-        return [self.jobs[number] for number in numbers if not self.jobs[number].cancelled]
-
-    def join(self, cancel: bool) -> None:
-        self.withdraw(list(self._waiting) if cancel else ())
-        for thread in self._threads:
-            thread.join()
-
-    def abandon(self) -> None:
-        """For a forked child, which has none of the threads."""
-        self._waiting.clear()
-        for job in self.jobs:
-            if not job.done:
-                job.drop()
-
-
-@cache
-def _backlogs() -> weakref.WeakSet[Backlog]:
-    """A fork waits for them, so that parent and child share the weights. An exit does not."""
-    backlogs: weakref.WeakSet[Backlog] = weakref.WeakSet()
-
-    def join_all(cancel: bool) -> None:
-        for backlog in list(backlogs):
-            backlog.join(cancel)
-
-    def abandon_all() -> None:  # Ctrl-C ends the wait, but not the fork.
-        for backlog in list(backlogs):
-            backlog.abandon()
-
-    atexit.register(join_all, cancel=True)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=partial(join_all, cancel=False), after_in_child=abandon_all)
-    return backlogs
+    def stream(self, stored: Stored, offset: int) -> torch.Tensor | None:
+        """The bytes in the ring, `offset` into a page. None if it is better to wait for them."""
+        nbytes, for_pages, for_reads = self._latest
+        if for_pages <= for_reads or self._left * for_pages <= WORTH_STREAMING * THREADS * nbytes:
+            return None
+        # No budget has to count it, since it is smaller than the counted memory that has no pages yet.
+        ring = self._ring = self._ring or Ring(self.backend.allocate(min(self._left // 2 + 1, LARGEST_RING)))
+        if 2 * stored.nbytes > ring.nbytes or not (taken := ring.take(offset + stored.nbytes)):
+            return None
+        # Getting pages would take the cores from the first result.
+        journal, first, until = self.ledger.journal, self._first_pass, time.perf_counter() + LONGEST_PAUSE
+        self._passive = self._passive or PassiveWaiting(lambda: journal.disk_seconds)
+        self.backlog.is_paused = lambda: journal.passes == first and time.perf_counter() < until
+        out, reads = window(taken[0], offset, stored.nbytes), reads_of(stored)
+        self.ledger.bytes_read += stored.nbytes
+        if len(list(groups_of(reads))) == 1:
+            self.read(reads, out)
+            return out
+        try:
+            for job in self._reader.read(reads, out, watch=partial(journal.reading, ""), once=True):
+                job.wait()
+        finally:
+            self._reader.stop()
+        return out
 
 
 class Arrival:
@@ -95,14 +85,13 @@ class Arrival:
 
     _numbers: Sequence[int] = ()
 
-    def __init__(
-        self, stored: Stored, data: torch.Tensor, backlog: Backlog, reader: Reader, backend: Backend, ledger: Ledger
-    ) -> None:
-        self._data, self._backlog, self._backend, self._ledger = data, backlog, backend, ledger
-        self._tasks = partial(reader.tasks, list(zip(stored.ranges, stored.starts, strict=False)), data, once=True)
-        watch = partial(_reading, ledger, host.Unwritten(stored.nbytes))
-        self._numbers = list(map(backlog.add, self._tasks(watch=watch)))
-        ledger.bytes_read += stored.nbytes
+    def __init__(self, stored: Stored, data: torch.Tensor, loader: Loader) -> None:
+        self._stored, self._data, self._loader, self._backlog = stored, data, loader, loader.backlog
+        unwritten = host.Unwritten(stored.nbytes)
+        self._numbers = [
+            self._backlog.add(partial(loader.load, reads, data, unwritten)) for reads in groups_of(reads_of(stored))
+        ]
+        loader.ledger.bytes_read += stored.nbytes
 
     def __del__(self) -> None:
         if self._numbers:  # Ctrl-C may have come before it had any.
@@ -112,16 +101,19 @@ class Arrival:
     def is_complete(self) -> bool:
         return all(self._backlog.jobs[number].succeeded for number in self._numbers)
 
+    def stream(self) -> torch.Tensor | None:
+        """A copy for one use, if that is quicker than `wait`."""
+        return None if self.is_complete else self._loader.stream(self._stored, self._data.data_ptr() % PAGE)
+
     def wait(self) -> torch.Tensor:
         """If a read has failed or was dropped, this thread reads the weight again, and so gets any error itself."""
         if self.is_complete:
             return self._data
-        backend, ledger = self._backend, self._ledger
+        backend, ledger = self._loader.backend, self._loader.ledger
         began, waiting = time.perf_counter(), ledger.journal.begin_wait(backend)
         self._backlog.wait(self._numbers)
         if not self.is_complete:
-            for task in self._tasks(watch=partial(ledger.journal.reading, "")):
-                task()
+            self._loader.read(reads_of(self._stored), self._data)
             ledger.bytes_read += len(self._data)
         ledger.stall_seconds += time.perf_counter() - began
         ledger.journal.end_wait("", waiting, backend)
@@ -135,12 +127,7 @@ class Arrival:
 
 def begin(wanted: Sequence[tuple[Stored, torch.Tensor]], backend: Backend, ledger: Ledger, mode: str) -> list[Arrival]:
     """Start reading each source into its fresh RAM, in this order."""
-    backlog, reader = Backlog(), Reader(mode, ledger.disk_speed)
-    arrivals = [Arrival(stored, data, backlog, reader, backend, ledger) for stored, data in wanted]
-    backlog.start()
+    loader = Loader(backend, ledger, mode, sum(stored.nbytes for stored, _ in wanted))
+    arrivals = [Arrival(stored, data, loader) for stored, data in wanted]
+    loader.backlog.start()
     return arrivals
-
-
-def _reading(ledger: Ledger, unwritten: host.Unwritten, nbytes: int) -> AbstractContextManager[object]:
-    unwritten.write(nbytes)
-    return ledger.journal.reading("", nbytes)

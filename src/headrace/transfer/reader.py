@@ -19,6 +19,7 @@ from headrace.backends import Event, disk, host
 from headrace.errors import CheckpointError
 from headrace.tensors.file import Range
 from headrace.tensors.layout import PAGE, as_memory, whole_pages
+from headrace.tensors.source import Stored
 from headrace.transfer import gds
 from headrace.transfer.workers import Job, Workers
 
@@ -89,7 +90,7 @@ class Reader:
         once: bool = False,
     ) -> Iterator[Callable[[], None]]:
         """The parts of `read`, for any threads to call."""
-        return (partial(self._read, group, out, after, watch, once) for group in _groups(reads))
+        return (partial(self._read, group, out, after, watch, once) for group in groups_of(reads))
 
     def stop(self) -> None:
         self._workers.stop()
@@ -143,7 +144,11 @@ class Reader:
         return False
 
 
-def _groups(reads: Sequence[Read]) -> Iterator[list[Read]]:
+def reads_of(stored: Stored) -> list[Read]:
+    return list(zip(stored.ranges, stored.starts, strict=False))
+
+
+def groups_of(reads: Sequence[Read]) -> Iterator[list[Read]]:
     """One thread's turn each: long ranges are cut, and short ones of one file go together."""
     share = min(sum(piece.nbytes for piece, _ in reads) // THREADS, PIECE)
     group: list[Read] = []

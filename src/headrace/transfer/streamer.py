@@ -23,7 +23,7 @@ from headrace.tensors.source import Stored
 from headrace.transfer.batch import Batch, Route
 from headrace.transfer.journal import Journal
 from headrace.transfer.ledger import Ledger
-from headrace.transfer.reader import PIECE, Reader
+from headrace.transfer.reader import PIECE, Reader, reads_of
 from headrace.transfer.ring import Ring, Span
 from headrace.transfer.workers import Job, Workers, on_worker_thread
 
@@ -166,8 +166,8 @@ class Streamer:
             for stored, out in wanted:
                 if out.device.type == "cpu":
                     self._queue.append(load := Load(Batch([], Route.RAM), started=True, landing=out))
-                    reads = list(zip(stored.ranges, stored.starts, strict=False))
-                    load.reads = self._reader.read(reads, out, watch=partial(self._journal.reading, ""), once=True)
+                    watch = partial(self._journal.reading, "")
+                    load.reads = self._reader.read(reads_of(stored), out, watch=watch, once=True)
                     self._ledger.bytes_read += stored.nbytes
                 else:
                     self._fill_over_bus(stored, out)

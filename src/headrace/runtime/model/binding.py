@@ -60,6 +60,9 @@ def bind(slot: Slot, lend: bool) -> Bound | None:
     if slot.entries.get(slot.name) is not placeholder or not isinstance(placeholder, Lazy):
         return None
     storage, key = placeholder._storage, (slot, placeholder.requires_grad)
+    if owner := storage.arrival and storage.owner():  # A write has to show in the storage's own bytes.
+        with owner.lock:
+            storage.finish_loading()
     if lend or storage.packed:
         bound = Bound.of(placeholder, storage.lend() if lend else storage.read())
     elif key in storage.views:
