@@ -249,7 +249,7 @@ def test_a_slow_disk_gets_a_lean_ring_until_computation_takes_the_time(twins, mo
     with pair.model.register_forward_hook(wait):
         pair.agree(times=3)
     assert pair.handle.plan.disk_bytes_per_pass <= deep - 4 * LAYER
-    ledger.stall_seconds, pair.handle._engine.governor._waiting._waited = 0.0, 0.0
+    ledger.stall_seconds, pair.handle._engine.governor._waiting._seconds[1] = 0.0, 0.0
     with pair.model.register_forward_hook(lambda *_: time.sleep(0.2)):
         pair.agree(times=3)
     assert pair.handle.plan.disk_bytes_per_pass == deep
