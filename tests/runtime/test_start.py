@@ -96,7 +96,10 @@ def slow_pages(monkeypatch):
 
     def slow_touch(data):
         if threading.current_thread().name == "headrace-load":
-            assert time.sleep(0.05) or next(count) < 4 or go_on.wait(60)
+            until = time.thread_time() + 0.1
+            while time.thread_time() < until:
+                torch.empty(1 << 20).fill_(0)
+            assert next(count) < 4 or go_on.wait(60)
         touch(data)
 
     monkeypatch.setattr(host, "touch", lambda data: touch(data) if go_on.is_set() else slow_touch(data))
@@ -124,6 +127,14 @@ def test_where_fresh_pages_are_slow_passes_stream_what_has_not_arrived(twins, sl
     pair.agree(times=1)
     assert pair.moved() - before <= pair.handle.plan.disk_bytes_per_pass + 2 * LAYER * (budget < 1)
     pair.within_budget()
+
+
+def test_a_loading_thread_that_is_only_kept_waiting_causes_no_second_read(twins, monkeypatch):
+    touch = host.touch
+    monkeypatch.setattr(host, "touch", lambda data: time.sleep(0.02) or touch(data))
+    pair = twins(lambda: Net(depth=16), budget=2.0)
+    pair.agree(times=1)
+    assert pair.moved() <= size_of(pair.plain)
 
 
 def test_a_write_in_such_a_pass_lasts(twins, slow_pages):

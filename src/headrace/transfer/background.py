@@ -37,18 +37,21 @@ class Loader:
         self._ring: Ring | None = None
         self._passive: PassiveWaiting | None = None
         self._latest = numpy.zeros(3)
-        """Bytes, and the seconds that their pages and their reads took. Older ones fade."""
+        """Bytes, and the seconds that their pages and their reads took. Older ones fade.
+
+        Pages are timed by the thread's own clock, so that waiting for the GIL or for a core does not make them slow.
+        """
 
     def load(self, reads: list[Read], data: torch.Tensor, unwritten: host.Unwritten) -> None:
-        began, nbytes = time.perf_counter(), sum(piece.nbytes for piece, _ in reads)
+        began, nbytes = time.thread_time(), sum(piece.nbytes for piece, _ in reads)
         for piece, at in reads:
             host.touch(data[at : at + piece.nbytes])
         unwritten.write(nbytes)
-        self._left, touched = self._left - nbytes, time.perf_counter()
+        self._left, for_pages, touched = self._left - nbytes, time.thread_time() - began, time.perf_counter()
         if (ring := self._ring) and ring.nbytes > self._left:
             self._ring = None
         self.read(reads, data)
-        self._latest = self._latest * 0.75 + (nbytes, touched - began, time.perf_counter() - touched)
+        self._latest = self._latest * 0.75 + (nbytes, for_pages, time.perf_counter() - touched)
 
     def read(self, reads: list[Read], out: torch.Tensor) -> None:
         for task in self._reader.tasks(reads, out, watch=partial(self.ledger.journal.reading, ""), once=True):
