@@ -141,7 +141,8 @@ class _Product:
     def _tiled(self, x: Tensor, groups: Sequence[Group], out: Tensor, bias: int) -> None:
         """As many tokens at a time as the scratch memory has room for."""
         threads, sums_bytes = min(torch.get_num_threads(), MOST_TILES), jobs.sums_bytes(self.transposed)
-        panel, token_bytes = self.target.lanes // 2, 4 * self.inputs
+        panel = self.target.lanes // 2
+        token_bytes = 4 * self.inputs // jobs.inputs_per_lane(self.target, self.dtype, self.transposed)
         room = (SCRATCH_BYTES - threads * jobs.TILE_BYTES) // (token_bytes + threads * sums_bytes)
         limit = max(min(room, 512) // panel, 1) * panel
         pieces = [(data, at, min(at + limit, end)) for data, start, end in groups for at in range(start, end, limit)]

@@ -29,6 +29,11 @@ class Target(NamedTuple):
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 
+    @property
+    def has_quick_bf16(self) -> bool:
+        """Whether it multiplies bf16 at twice the rate of fp32. Intel's CPUs have the instruction, but not the rate."""
+        return self.lanes == 64 and self.cpu.startswith("znver") and "+avx512bf16" in self.features
+
 
 @functools.cache
 def host() -> Target | None:

@@ -4,7 +4,7 @@ Each output is computed by one thread in a fixed order, so a result does not dep
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -32,6 +32,11 @@ TILE_BYTES = TILE_ROWS * TILE_PITCH
 def sums_bytes(transposed: bool) -> int:
     """For each token of a task."""
     return 4 * (STEP + SUMS if transposed else TILE_ROWS)
+
+
+def inputs_per_lane(target: Target, dtype: torch.dtype, transposed: bool) -> int:
+    """In a panel of activations."""
+    return 2 if target.has_quick_bf16 and dtype == torch.bfloat16 and not transposed else 1
 
 
 @contextmanager
@@ -129,13 +134,14 @@ def write_fused(code: Code, target: Target, dtype: torch.dtype) -> None:
 def write_tiled(code: Code, target: Target, dtype: torch.dtype, transposed: bool, order: Columns) -> None:
     """For many tokens: exact tiles of fp32, times panels of activations that have a token in each lane.
 
-    `order` is that of the first columns of a tile.
+    `order` is that of the first columns of a tile. Where bf16 is quicker, a tile is rounded to that, as the plain
+    model's weights are, and each lane has two adjacent inputs.
     """
     width, size = target.lanes // 4, dtype.itemsize
-    panel = 2 * width
+    panel, per_lane = 2 * width, inputs_per_lane(target, dtype, transposed)
     _write_finish(code, dtype)
     for vectors in (1, 2):
-        _write_block(code, width, vectors, transposed)
+        _write_block(code, width, vectors, transposed, _add_bf16_pairs if per_lane == 2 else Value.fma)
     if transposed:
         _write_few(code, width)
 
@@ -146,14 +152,16 @@ def write_tiled(code: Code, target: Target, dtype: torch.dtype, transposed: bool
         panels, (_, inputs) = _count(job.most, panel), sizes(plan)
         group, first = _group(job, task // panels), task % panels * panel
         x, start, last = job.x, group.start + first, group.end - 1
-        out = job.scratch + group.prepared + first * inputs * 4
+        out = job.scratch + group.prepared + first * inputs * (4 // per_lane)
         span = max(len(order), 64)
         places = code.table(np.argsort([at + n for at in range(0, span, len(order)) for n in order]).astype(np.uint8))
         with code.when(start.compare("sle", last)), code.loop(0, inputs, span) as low, code.loop(0, panel) as lane:
             line = x + ((start + lane).minimum(last) * inputs + low) * size
             with code.loop(0, (inputs - low).minimum(span)) as at:
                 place = low + (places + at).load("i8").resize(64)
-                (out + (place * panel + lane) * 4).store(from_bits((line + at * size).load(f"i{8 * size}"), dtype))
+                bits = (line + at * size).load(f"i{8 * size}")
+                address = out + (place // per_lane * panel + lane) * 4 + place % per_lane * 2
+                address.store(bits if per_lane == 2 else from_bits(bits, dtype))
     with _worker(code, "multiply") as (job, plan, task, thread):
         outputs, inputs = sizes(plan)
         group, low, high = _task(job, task, outputs)
@@ -167,13 +175,15 @@ def write_tiled(code: Code, target: Target, dtype: torch.dtype, transposed: bool
             ranges = (begin, end, low, high) if transposed else (low, high, begin, end)
             ahead = plan.pitch0 * 8 if transposed else plan.pitch0 * STEP // inputs + 64
             plan.dequantize.call(plan.address, group.packed, *ranges, tile, TILE_PITCH, ahead)
+            if per_lane == 2:
+                _round_to_bf16(code, tile, high - low, end - begin)
             with code.loop(0, tokens, panel) as first:
-                x = job.scratch + group.prepared + (first * inputs + begin * panel) * 4
+                x = job.scratch + group.prepared + (first * inputs + begin * panel) * (4 // per_lane)
                 narrow = (tokens - first).compare("sle", width)
                 block = narrow.select(code.address_of("@block1"), code.address_of("@block2"))
                 if transposed:
                     block = (tokens - first).compare("sle", 3).select(code.address_of("@few"), block)
-                block.call(tile, x, sums + first * padded * 4, high - low, end - begin, tokens - first)
+                block.call(tile, x, sums + first * padded * 4, high - low, (end - begin) // per_lane, tokens - first)
         with code.loop(0, tokens) as token:
             found = sums + ((token - token % panel) * padded + token % panel) * 4
             code.address_of("@finish").call(job.address, group.start + token, low, high, found, 4 * panel)
@@ -182,7 +192,21 @@ def write_tiled(code: Code, target: Target, dtype: torch.dtype, transposed: bool
         _run(code, job, "multiply", job.count * _count(sizes(plan)[0], job.chunk), job.threads)
 
 
-def _write_block(code: Code, width: int, vectors: int, transposed: bool) -> None:
+def _round_to_bf16(code: Code, tile: Value, rows: Value, columns: Value) -> None:
+    """Into the first half of each row."""
+    with code.loop(0, rows) as row, code.loop(0, columns, 32) as at:
+        line = tile + row * TILE_PITCH
+        low, high = (line + 4 * at).load("float", 32).split(16)
+        (line + 2 * at).store(code.intrinsic("llvm.x86.avx512bf16.cvtne2ps2bf16.512", "bfloat", 32, high, low))
+
+
+def _add_bf16_pairs(left: Value, right: Value, total: Value) -> Value:
+    """Like `fma`, for lanes that each hold two bf16."""
+    pairs = left.bitcast("bfloat"), left.like(right).bitcast("bfloat")
+    return left.code.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", "float", left.lanes, total, *pairs)
+
+
+def _write_block(code: Code, width: int, vectors: int, transposed: bool, fma: Callable[..., Value]) -> None:
     """Adds a tile times a panel, or times its first half, to the sums."""
     across, along = (4, TILE_PITCH) if transposed else (TILE_PITCH, 4)
     rows, line = SUMS // vectors, 8 * width
@@ -196,7 +220,7 @@ def _write_block(code: Code, width: int, vectors: int, transposed: bool) -> None
                     for row, totals in enumerate(sums):
                         weight = (tile + (low + row) * across + (at + n) * along).load("float", volatile=True)
                         for some, total in zip(tokens, totals, strict=True):
-                            total.set(some.fma(weight, total.get()))
+                            total.set(fma(some, weight, total.get()))
         for row, totals in enumerate(sums):
             for number, total in enumerate(totals):
                 address = out + (low + row) * line + 4 * width * number
