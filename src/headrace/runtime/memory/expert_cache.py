@@ -2,10 +2,12 @@
 
 Of the policies replayed on real routing (benchmarks/expert_cache.py), this one is the closest to the best possible.
 An expert gets in only by beating one that is there, on its uses before this pass. So a long prompt, which uses every
-expert once, changes nothing.
+expert once, changes nothing. It competes with those of its own size, and so can take over the loser's memory: fresh
+pages would cost more than the read that they save.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
 import torch
@@ -25,16 +27,16 @@ _score = attrgetter("score")
 
 
 class _Tier:
-    def __init__(self, below: torch.device | None, experts: Sequence[Block], fastest: "_Tier | None") -> None:
+    def __init__(self, below: torch.device | None, sizes: Mapping[Block, int], fastest: "_Tier | None") -> None:
         """`below` is None for the device itself."""
-        self._below, self._faster = below, fastest.members if fastest else {}
+        self._below, self._sizes, self._faster = below, sizes, fastest.members if fastest else {}
         self.members: dict[Block, None] = {
             block: None
-            for block in experts
+            for block in sizes
             if all(weight.below == below if below else weight.on_device for weight in block.weights)
         }
-        self._spare = 0
-        self._weakest: list[Block] | None = None
+        self._weakest: defaultdict[int, list[Block]] | None = None
+        """The members of each size, with the weakest last."""
 
     def _place(self, block: Block, held: bool) -> None:
         if held:
@@ -50,25 +52,19 @@ class _Tier:
     def begin_pass(self) -> None:
         self._weakest = None
 
-    def offer(self, block: Block, now: int) -> list[Block]:
-        """Admit the block if it beats enough members, and return those."""
+    def offer(self, block: Block, now: int) -> Block | None:
+        """Admit the block if it beats a member, and return that one."""
         if self._weakest is None:
-            self._weakest = sorted(self.members, key=self._standing if self._faster else _score)[::-1]
-        weakest, beaten, room, size = self._weakest, list[Block](), self._spare, _size(block)
-        while (
-            room < size
-            and weakest
-            and (weakest[-1].counted == now or self._standing(weakest[-1]) * MARGIN < block.score)
-        ):
-            if (member := weakest.pop()).counted != now:
-                beaten.append(member)
-                room += _size(member)
-        if room < size:
-            weakest += reversed(beaten)
-            return []
-        self._spare = room - size
-        for changed in (*beaten, block):
-            self._place(changed, held=changed is block)
+            self._weakest = defaultdict(list)
+            for member in sorted(self.members, key=self._standing if self._faster else _score)[::-1]:
+                self._weakest[self._sizes[member]].append(member)
+        weakest = self._weakest[self._sizes[block]]
+        while weakest and weakest[-1].counted == now:
+            weakest.pop()
+        if not weakest or self._standing(weakest[-1]) * MARGIN >= block.score:
+            return None
+        self._place(beaten := weakest.pop(), held=False)
+        self._place(block, held=True)
         return beaten
 
     def _standing(self, member: Block) -> float:
@@ -85,8 +81,9 @@ class ExpertCache:
         for block in self._experts:
             block.score, block.counted = min(block.weights[0].uses, 1), -1
         lower = {weight.below for block in self._experts for weight in block.weights if weight.below}
-        self._tiers = [_Tier(None, self._experts, None)]
-        self._tiers += [_Tier(below, self._experts, self._tiers[0]) for below in sorted(lower, key=CPU.__eq__)]
+        sizes = {block: sum(weight.storage.held_bytes for weight in block.weights) for block in self._experts}
+        self._tiers = [_Tier(None, sizes, None)]
+        self._tiers += [_Tier(below, sizes, self._tiers[0]) for below in sorted(lower, key=CPU.__eq__)]
 
     def begin_pass(self) -> None:
         # Rather than shrink every score at each pass, later uses count for more.
@@ -109,8 +106,8 @@ class ExpertCache:
         beaten: list[Block] = []
         for block in picked:
             for tier in self._tiers:
-                if block not in tier.members:
-                    beaten += tier.offer(block, self._now)
+                if block not in tier.members and (loser := tier.offer(block, self._now)):
+                    beaten.append(loser)
                 if block in tier.members:
                     break
             block.score += self._step
@@ -121,7 +118,3 @@ class ExpertCache:
         for block in self._experts:
             for weight in block.weights:
                 weight.uses = block.score / self._scale
-
-
-def _size(block: Block) -> int:
-    return sum(weight.storage.held_bytes for weight in block.weights)
