@@ -78,6 +78,8 @@ def test_any_bytes_are_decoded_as_gguf_decodes_them(name):
 def test_products_are_as_near_as_the_plain_models(name):
     case = ggml_matrix(name, 203)
     check_products(*case, torch.bfloat16, [1])
+    if compiler.host().has_quick_bf16:
+        check_products(*case, torch.bfloat16, [13])
     if name in (*SOME, "Q6_K", "Q8_0"):
         check_products(*case, torch.float32, [1, 37])
     for dtype in cpu.DTYPES if name in SOME else ():

@@ -141,14 +141,14 @@ class _Product:
     def _tiled(self, x: Tensor, groups: Sequence[Group], out: Tensor, bias: int) -> None:
         """As many tokens at a time as the scratch memory has room for."""
         threads, sums_bytes = min(torch.get_num_threads(), MOST_TILES), jobs.sums_bytes(self.transposed)
-        panel = self.target.lanes // 2
-        token_bytes = 4 * self.inputs // jobs.inputs_per_lane(self.target, self.dtype, self.transposed)
+        per_lane = jobs.inputs_per_lane(self.target, self.dtype, self.transposed)
+        panel, token_bytes = self.target.lanes // 2, 4 * self.inputs // per_lane
         room = (SCRATCH_BYTES - threads * jobs.TILE_BYTES) // (token_bytes + threads * sums_bytes)
         limit = max(min(room, 512) // panel, 1) * panel
         pieces = [(data, at, min(at + limit, end)) for data, start, end in groups for at in range(start, end, limit)]
         if pieces and not self.plan[place := PLAN.index("dequantize")]:
             self.tiled_job = _job(jobs.write_tiled, self.target, self.dtype, self.transposed, self.tile_shape.order)
-            self.plan[place] = kernel(decode.write_dequantize, self.target, self.format, self.tile_shape)
+            self.plan[place] = kernel(decode.write_dequantize, self.target, self.format, self.tile_shape, per_lane == 2)
         while pieces:
             batch, tokens = [], 0
             while pieces and tokens + (padded := _round_up(pieces[-1][2] - pieces[-1][1], panel)) <= limit:

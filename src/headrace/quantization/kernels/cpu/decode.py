@@ -130,15 +130,17 @@ def _scaled(step: Step, form: Affine, columns: Columns) -> Value:
     return codes * scales if form.offset is None else codes.fma(scales, step.floats(form.offset, columns))
 
 
-def write_dequantize(code: Code, target: Target, format: Format, shape: Shape) -> None:
+def write_dequantize(code: Code, target: Target, format: Format, shape: Shape, as_bf16: bool = False) -> None:
     """Writes the fp32 values of a rectangle, with `pitch` bytes from row to row. It prefetches `ahead` bytes.
 
-    In order, they are exact. For a product, an offset is added without rounding first.
+    In order, they are exact. For a product, an offset is added without rounding first. `as_bf16` rounds them, and is
+    for a target with `has_quick_bf16`.
     """
+    size = 2 if as_bf16 else 4
     with code.function("main", 9) as (plan, packed, low, high, start, end, out, pitch, ahead):
         segment = _Segment(code, target, format, shape.unit, plan, packed)
         with code.loop(low, high) as row:
-            line = out + (row - low) * pitch - 4 * start
+            line = out + (row - low) * pitch - size * start
             for step, index in segment.steps(row, start, end, ahead):
                 for number, columns in enumerate(shape.vectors(step.size)):
                     columns = interleaved(columns, shape.ways)
@@ -146,7 +148,13 @@ def write_dequantize(code: Code, target: Target, format: Format, shape: Shape) -
                         values = _scaled(step, form, columns)
                     else:
                         values = step.floats(format.value, columns)
-                    (line + index * (4 * shape.unit) + 4 * number * shape.lanes).store(values)
+                    address = line + index * (size * shape.unit) + size * number * shape.lanes
+                    address.store(_rounded_to_bf16(values) if as_bf16 else values)
+
+
+def _rounded_to_bf16(values: Value) -> Value:
+    code, name = values.code, "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
+    return code.join([code.intrinsic(name, "bfloat", 32, *part.split(16)[::-1]) for part in values.split(32)])
 
 
 def write_prepare(code: Code, target: Target, dtype: torch.dtype, shape: Shape) -> None:

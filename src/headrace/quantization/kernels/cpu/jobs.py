@@ -4,7 +4,7 @@ Each output is computed by one thread in a fixed order, so a result does not dep
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -37,6 +37,10 @@ def sums_bytes(transposed: bool) -> int:
 def inputs_per_lane(target: Target, dtype: torch.dtype, transposed: bool) -> int:
     """In a panel of activations."""
     return 2 if target.has_quick_bf16 and dtype == torch.bfloat16 and not transposed else 1
+
+
+def _pitch(per_lane: int) -> int:
+    return TILE_PITCH - 2 * STEP * (per_lane - 1)
 
 
 @contextmanager
@@ -141,7 +145,7 @@ def write_tiled(code: Code, target: Target, dtype: torch.dtype, transposed: bool
     panel, per_lane = 2 * width, inputs_per_lane(target, dtype, transposed)
     _write_finish(code, dtype)
     for vectors in (1, 2):
-        _write_block(code, width, vectors, transposed, _add_bf16_pairs if per_lane == 2 else Value.fma)
+        _write_block(code, width, vectors, transposed, per_lane)
     if transposed:
         _write_few(code, width)
 
@@ -155,7 +159,8 @@ def write_tiled(code: Code, target: Target, dtype: torch.dtype, transposed: bool
         out = job.scratch + group.prepared + first * inputs * (4 // per_lane)
         span = max(len(order), 64)
         places = code.table(np.argsort([at + n for at in range(0, span, len(order)) for n in order]).astype(np.uint8))
-        with code.when(start.compare("sle", last)), code.loop(0, inputs, span) as low, code.loop(0, panel) as lane:
+        lanes = (_count(last + 1 - start, width) * width).minimum(panel)
+        with code.when(start.compare("sle", last)), code.loop(0, inputs, span) as low, code.loop(0, lanes) as lane:
             line = x + ((start + lane).minimum(last) * inputs + low) * size
             with code.loop(0, (inputs - low).minimum(span)) as at:
                 place = low + (places + at).load("i8").resize(64)
@@ -174,9 +179,7 @@ def write_tiled(code: Code, target: Target, dtype: torch.dtype, transposed: bool
             end = (begin + depth).minimum(inputs)
             ranges = (begin, end, low, high) if transposed else (low, high, begin, end)
             ahead = plan.pitch0 * 8 if transposed else plan.pitch0 * STEP // inputs + 64
-            plan.dequantize.call(plan.address, group.packed, *ranges, tile, TILE_PITCH, ahead)
-            if per_lane == 2:
-                _round_to_bf16(code, tile, high - low, end - begin)
+            plan.dequantize.call(plan.address, group.packed, *ranges, tile, _pitch(per_lane), ahead)
             with code.loop(0, tokens, panel) as first:
                 x = job.scratch + group.prepared + (first * inputs + begin * panel) * (4 // per_lane)
                 narrow = (tokens - first).compare("sle", width)
@@ -192,23 +195,16 @@ def write_tiled(code: Code, target: Target, dtype: torch.dtype, transposed: bool
         _run(code, job, "multiply", job.count * _count(sizes(plan)[0], job.chunk), job.threads)
 
 
-def _round_to_bf16(code: Code, tile: Value, rows: Value, columns: Value) -> None:
-    """Into the first half of each row."""
-    with code.loop(0, rows) as row, code.loop(0, columns, 32) as at:
-        line = tile + row * TILE_PITCH
-        low, high = (line + 4 * at).load("float", 32).split(16)
-        (line + 2 * at).store(code.intrinsic("llvm.x86.avx512bf16.cvtne2ps2bf16.512", "bfloat", 32, high, low))
-
-
 def _add_bf16_pairs(left: Value, right: Value, total: Value) -> Value:
     """Like `fma`, for lanes that each hold two bf16."""
     pairs = left.bitcast("bfloat"), left.like(right).bitcast("bfloat")
     return left.code.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", "float", left.lanes, total, *pairs)
 
 
-def _write_block(code: Code, width: int, vectors: int, transposed: bool, fma: Callable[..., Value]) -> None:
+def _write_block(code: Code, width: int, vectors: int, transposed: bool, per_lane: int) -> None:
     """Adds a tile times a panel, or times its first half, to the sums."""
-    across, along = (4, TILE_PITCH) if transposed else (TILE_PITCH, 4)
+    across, along = (4, TILE_PITCH) if transposed else (_pitch(per_lane), 4)
+    fma = _add_bf16_pairs if per_lane == 2 else Value.fma
     rows, line = SUMS // vectors, 8 * width
     with code.function(f"block{vectors}", 6) as (tile, x, out, outputs, depth, _), code.loop(0, outputs, rows) as low:
         sums = [[Variable(code.constant("float", 0, width)) for _ in range(vectors)] for _ in range(rows)]
