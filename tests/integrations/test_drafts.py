@@ -103,6 +103,12 @@ def test_a_call_that_cannot_be_assisted_runs_without_the_draft(load, plain, argu
     assert count == 6
 
 
+@pytest.mark.parametrize("count", ["4", -1, 2.5])
+def test_a_number_of_guesses_that_is_no_count_is_refused(load, count):
+    with pytest.raises(headrace.OptionError, match="num_assistant_tokens must be a whole number"):
+        load().generate(IDS, max_new_tokens=4, num_assistant_tokens=count)
+
+
 class Witness:
     """A logits processor, a stopping criterion and a streamer, which note all that they are shown."""
 

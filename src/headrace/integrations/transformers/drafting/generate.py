@@ -6,11 +6,13 @@ import weakref
 from contextvars import ContextVar
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from headrace.errors import OptionError
 from headrace.integrations.transformers.caches import most_positions, stable_length
 from headrace.integrations.transformers.drafting.contexts import CacheContext, cache_argument
 from headrace.integrations.transformers.drafting.guessing import Choosing
@@ -48,7 +50,9 @@ def _with_draft(cls: Any) -> type:
         configs = given.get("generation_config"), self.generation_config
         asked = given.get("num_assistant_tokens"), *(getattr(own, "num_assistant_tokens", None) for own in configs)
         length = 0 if "assistant_model" in given else next((count for count in asked if count is not None), None)
-        earlier = _length.set(length)
+        if length is not None and not (isinstance(length, int | numpy.integer) and length >= 0):
+            raise OptionError(f"num_assistant_tokens must be a whole number, 0 or more, not {length!r}.")
+        earlier = _length.set(None if length is None else int(length))
         try:
             return cls.generate(self, *args, **kwargs)
         finally:
