@@ -1,6 +1,8 @@
 """Experts and embedding rows on demand."""
 
+import itertools
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from helpers import LAYER, WIDTH, Layer, Net, budgets, same, save, size_of
 from torch import nn
 
 import headrace
+from headrace.backends import host
 
 EXPERTS = 16
 
@@ -83,6 +86,28 @@ def test_hot_experts_are_cached_and_a_long_prompt_does_not_flush_them(twins, kin
     route(pair, [5, 12], times=24)
     assert route(pair, [5, 12]) == 0
     pair.within_budget()
+
+
+def test_an_expert_that_enters_the_cache_takes_over_the_memory_of_one_that_leaves(twins, device, monkeypatch):
+    if torch.device(device).type != "cpu":
+        pytest.skip("a GPU's allocator keeps its memory")
+
+    def layer():
+        experts = FusedExperts("grouped")
+        if next(wide):
+            experts.up = nn.Parameter(torch.randn(EXPERTS, 2 * WIDTH, WIDTH) / 20)
+            experts.down = nn.Parameter(torch.randn(EXPERTS, 2 * WIDTH, WIDTH) / 20)
+        return experts
+
+    wide, chance = itertools.cycle([False, True]), random.Random(0)
+    pair = twins(lambda: Net(4, layer), budget=0.3)
+    pair.handle.wait()
+    route(pair, [3, 9], times=12)
+    monkeypatch.setattr(host, "map_pages", fresh := Mock(wraps=host.map_pages))
+    for _ in range(40):
+        route(pair, chance.sample(range(EXPERTS), 2))
+    route(pair, [5, 12], times=24)
+    assert (route(pair, [5, 12]), fresh.call_count) == (0, 0)
 
 
 def test_missing_experts_are_asked_for_before_the_first_is_used(twins):
