@@ -58,13 +58,15 @@ def sweep(subject: Subject, settings: Settings) -> Iterator[Check]:
     for number in range(settings.rounds):
         for budget in budgets[:: -1 if number % 2 else 1]:
             computes.append(steady(reference.step, 1, device)[0])
-            step = subject.inputs.small(subject.offloaded(budget), device)
+            step = subject.inputs.small(model := subject.offloaded(budget), device)
             machine.drop_cache(subject.model.files)
-            step()  # The second pass has a plan for what the first one used.
+            for _ in range(2):  # The second pass has a plan for what the first one used.
+                step()
+            headrace.handle(model).wait()
             seconds, made = steady(step, PASSES, device)
             samples[budget].append(seconds)
             outputs[budget] += made
-            del step
+            del step, model
     times = {budget: median(samples[budget]) for budget in budgets}
     for at, (budget, seconds) in enumerate(times.items()):
         share = reference.limit(median(computes), budget, bandwidth) / seconds
