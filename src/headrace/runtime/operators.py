@@ -83,7 +83,8 @@ def _values(weight: Lazy) -> torch.Tensor:
         return kept[1]  # type: ignore[no-any-return]
     if storage.packed or storage.table or not isinstance(weight, nn.Parameter):
         return _like_a_parameter(weight)
-    return storage.keep_view(id(weight), lambda: (weight._layout, _like_a_parameter(weight)))[1]  # type: ignore[no-any-return]
+    layout, view = storage.keep_view(id(weight), lambda: (weight._layout, _like_a_parameter(weight)))
+    return view if layout is weight._layout else _like_a_parameter(weight)  # type: ignore[no-any-return]
 
 
 def _like_a_parameter(weight: Lazy) -> torch.Tensor:

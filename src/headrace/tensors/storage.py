@@ -292,11 +292,19 @@ class LazyStorage:
         return out
 
     def keep_view(self, key: Any, make: Callable[[], Any]) -> Any:
-        """What `make` gives, which is kept in `views` if its later uses need no attention."""
+        """What `make` gives, which is kept in `views` while the bytes are resident.
+
+        It is found there under `key` only if its uses need no attention. Otherwise each must come through here.
+        """
         with self._lock():
-            view, owner = make(), self.owner()
-            if owner and self.state is State.RESIDENT and self._exposed is None and not owner.tracks(self):
-                self.views[key] = view
+            owner, tracked = self.owner(), (key, "tracked")
+            if owner and tracked in self.views:
+                owner.fetch(self)
+                if (view := self.views.get(tracked)) is not None:
+                    return view
+            view = make()
+            if owner and self.state is State.RESIDENT and self._exposed is None:
+                self.views[tracked if owner.tracks(self) else key] = view
             return view
 
     def snapshot(self, may_spill: bool = False) -> Source | None:
