@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -60,7 +60,7 @@ class Stats:
     vram2_bytes: int
     peak_vram2_bytes: int
     """Of the offload device."""
-    bytes_by_module: dict[str, dict[str, int]]
+    bytes_by_module: dict[str, dict[str, int]] = field(repr=False)
     """For each block, the bytes whose fastest copy is now in "vram", "vram2" if there is one, "ram" or on "disk"."""
     bytes_loaded: int
     """Of the blocks' weights, those that are resident on the device."""
@@ -69,7 +69,7 @@ class Stats:
     bytes_saved: int
     """How much less of the device's memory is held than the plain model's weights would take."""
     passes: int
-    blocks: dict[str, BlockStats]
+    blocks: dict[str, BlockStats] = field(repr=False)
 
 
 def collect(record: Record, store: Store | None) -> Stats:
