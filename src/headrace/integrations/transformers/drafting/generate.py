@@ -4,9 +4,9 @@ import functools
 import inspect
 import weakref
 from contextvars import ContextVar
+from numbers import Real
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationMixin
@@ -50,9 +50,9 @@ def _with_draft(cls: Any) -> type:
         configs = given.get("generation_config"), self.generation_config
         asked = given.get("num_assistant_tokens"), *(getattr(own, "num_assistant_tokens", None) for own in configs)
         length = 0 if "assistant_model" in given else next((count for count in asked if count is not None), None)
-        if length is not None and not (isinstance(length, int | numpy.integer) and length >= 0):
+        if length is not None and not (isinstance(length, Real) and length % 1 == 0 and float(length) >= 0):
             raise OptionError(f"num_assistant_tokens must be a whole number, 0 or more, not {length!r}.")
-        earlier = _length.set(None if length is None else int(length))
+        earlier = _length.set(None if length is None else int(float(length)))
         try:
             return cls.generate(self, *args, **kwargs)
         finally:
