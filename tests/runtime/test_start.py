@@ -137,6 +137,31 @@ def test_a_loading_thread_that_is_only_kept_waiting_causes_no_second_read(twins,
     assert pair.moved() <= size_of(pair.plain)
 
 
+class Looping(Net):
+    def forward(self, x):
+        for _ in range(10):
+            x = super().forward(x).tanh()
+        return x
+
+
+def test_a_pass_that_uses_its_weights_again_streams_them_only_once(twins, slow_pages):
+    pair = twins(lambda: Looping(depth=16), budget=2.0)
+    pair.model.head.register_forward_hook(lambda *_: slow_pages.set())
+    pair.agree(times=1)
+    assert 1.5 * size_of(pair.plain) < pair.moved() <= 2 * size_of(pair.plain)
+
+
+def test_the_ring_of_such_a_pass_goes_when_the_budget_shrinks(twins, slow_pages):
+    pair = twins(lambda: Net(depth=16), budget=2.0)
+    pair.agree(times=1)
+    loader = pair.model.head.weight._storage.arrival._loader
+    assert loader._ring
+    threading.Timer(0.1, slow_pages.set).start()
+    pair.handle.resize(ram="min")
+    assert (loader._ring, loader.backlog.bytes_left) == (None, 0)
+    pair.agree()
+
+
 def test_a_write_in_such_a_pass_lasts(twins, slow_pages):
     pair = twins(lambda: Net(16, Counting), budget=2.0)
     threading.Timer(0.3, slow_pages.set).start()

@@ -1,14 +1,14 @@
-"""Reads resident weights while the model already runs: each one once, straight into the memory where it stays.
+"""Reads resident weights while the model already runs, straight into the memory where it stays.
 
 A pass that needs one sooner waits for it, unless the system hands out fresh pages more slowly than the file is read, as
-a virtual machine may. Such a pass streams the weight through a ring, whose pages serve many times.
+a virtual machine may. Such a pass streams the weight, for its first use, through a ring whose pages serve many times.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
-import numpy
 import torch
 
 from headrace.backends import Backend, host
@@ -27,43 +27,60 @@ LONGEST_PAUSE = 0.5
 """In seconds since a weight was last streamed."""
 
 
+class _Cost:
+    """Seconds a byte, for one thread. Older samples fade."""
+
+    _nbytes = _seconds = 0.0
+
+    def add(self, nbytes: int, seconds: float) -> None:
+        self._nbytes, self._seconds = 0.75 * self._nbytes + nbytes, 0.75 * self._seconds + seconds
+
+    def of(self, nbytes: int) -> float:
+        return nbytes * self._seconds / max(self._nbytes, 1)
+
+
 class Loader:
     """What the weights that one plan brings have in common."""
 
-    def __init__(self, backend: Backend, ledger: Ledger, mode: str, nbytes: int) -> None:
+    def __init__(self, backend: Backend, ledger: Ledger, mode: str) -> None:
         self.backend, self.ledger, self.backlog = backend, ledger, Backlog()
         self._reader, self._first_pass = Reader(mode, ledger.disk_speed), ledger.journal.passes
-        self._left = nbytes
         self._ring: Ring | None = None
         self._passive: PassiveWaiting | None = None
-        self._latest = numpy.zeros(3)
-        """Bytes, and the seconds that their pages and their reads took. Older ones fade.
-
-        Pages are timed by the thread's own clock, so that waiting for the GIL or for a core does not make them slow.
-        """
+        self._pages, self._reads = _Cost(), _Cost()
 
     def load(self, reads: list[Read], data: torch.Tensor, unwritten: host.Unwritten) -> None:
-        began, nbytes = time.thread_time(), sum(piece.nbytes for piece, _ in reads)
+        self.trim()
+        began = time.thread_time()  # So that waiting for the GIL or for a core does not make pages look slow.
         for piece, at in reads:
             host.touch(data[at : at + piece.nbytes])
-        unwritten.write(nbytes)
-        self._left, for_pages, touched = self._left - nbytes, time.thread_time() - began, time.perf_counter()
-        if (ring := self._ring) and ring.nbytes > self._left:
-            self._ring = None
+        unwritten.write(nbytes := _size(reads))
+        for_pages = time.thread_time() - began
         self.read(reads, data)
-        self._latest = self._latest * 0.75 + (nbytes, for_pages, time.perf_counter() - touched)
+        self._pages.add(nbytes, for_pages)
+
+    def trim(self) -> None:
+        """No budget has to count the ring while it is smaller than the counted memory that has no pages yet."""
+        if (ring := self._ring) and ring.nbytes > self.backlog.bytes_left:
+            self._ring = None
 
     def read(self, reads: list[Read], out: torch.Tensor) -> None:
-        for task in self._reader.tasks(reads, out, watch=partial(self.ledger.journal.reading, ""), once=True):
+        for task in self._reader.tasks(reads, out, watch=self._timing, once=True):
             task()
+
+    @contextmanager
+    def _timing(self, nbytes: int) -> Iterator[None]:
+        began = time.perf_counter()
+        with self.ledger.journal.reading("", nbytes):
+            yield
+        self._reads.add(nbytes, time.perf_counter() - began)
 
     def stream(self, stored: Stored, offset: int) -> torch.Tensor | None:
         """The bytes in the ring, `offset` into a page. None if it is better to wait for them."""
-        nbytes, for_pages, for_reads = self._latest
-        if for_pages <= for_reads or self._left * for_pages <= WORTH_STREAMING * THREADS * nbytes:
+        left = self.backlog.bytes_left
+        if self._pages.of(left) <= max(self._reads.of(left), WORTH_STREAMING * THREADS):
             return None
-        # No budget has to count it, since it is smaller than the counted memory that has no pages yet.
-        ring = self._ring = self._ring or Ring(self.backend.allocate(min(self._left // 2 + 1, LARGEST_RING)))
+        ring = self._ring = self._ring or Ring(self.backend.allocate(min(left // 2 + 1, LARGEST_RING)))
         if 2 * stored.nbytes > ring.nbytes or not (taken := ring.take(offset + stored.nbytes)):
             return None
         # Getting pages would take the cores from the first result.
@@ -76,7 +93,7 @@ class Loader:
             self.read(reads, out)
             return out
         try:
-            for job in self._reader.read(reads, out, watch=partial(journal.reading, ""), once=True):
+            for job in self._reader.read(reads, out, watch=self._timing, once=True):
                 job.wait()
         finally:
             self._reader.stop()
@@ -87,12 +104,14 @@ class Arrival:
     """One weight's bytes on their way into `data`. The reads are dropped with it."""
 
     _numbers: Sequence[int] = ()
+    _streamed_in_pass = -1
 
     def __init__(self, stored: Stored, data: torch.Tensor, loader: Loader) -> None:
         self._stored, self._data, self._loader, self._backlog = stored, data, loader, loader.backlog
         unwritten = host.Unwritten(stored.nbytes)
         self._numbers = [
-            self._backlog.add(partial(loader.load, reads, data, unwritten)) for reads in groups_of(reads_of(stored))
+            self._backlog.add(partial(loader.load, reads, data, unwritten), _size(reads))
+            for reads in groups_of(reads_of(stored))
         ]
         loader.ledger.bytes_read += stored.nbytes
 
@@ -105,8 +124,11 @@ class Arrival:
         return all(self._backlog.jobs[number].succeeded for number in self._numbers)
 
     def stream(self) -> torch.Tensor | None:
-        """A copy for one use, if that is quicker than `wait`."""
-        return None if self.is_complete else self._loader.stream(self._stored, self._data.data_ptr() % PAGE)
+        """A copy for one use, if that is quicker than `wait`. It is not for a weight that a pass uses again."""
+        before, self._streamed_in_pass = self._streamed_in_pass, self._loader.ledger.journal.passes
+        if self.is_complete or before == self._streamed_in_pass:
+            return None
+        return self._loader.stream(self._stored, self._data.data_ptr() % PAGE)
 
     def wait(self) -> torch.Tensor:
         """If a read has failed or was dropped, this thread reads the weight again, and so gets any error itself."""
@@ -126,11 +148,16 @@ class Arrival:
         """Once this returns, no thread holds the memory."""
         for job in self._backlog.withdraw(self._numbers):
             job.join()
+        self._loader.trim()
+
+
+def _size(reads: Sequence[Read]) -> int:
+    return sum(piece.nbytes for piece, _ in reads)
 
 
 def begin(wanted: Sequence[tuple[Stored, torch.Tensor]], backend: Backend, ledger: Ledger, mode: str) -> list[Arrival]:
     """Start reading each source into its fresh RAM, in this order."""
-    loader = Loader(backend, ledger, mode, sum(stored.nbytes for stored, _ in wanted))
+    loader = Loader(backend, ledger, mode)
     arrivals = [Arrival(stored, data, loader) for stored, data in wanted]
     loader.backlog.start()
     return arrivals

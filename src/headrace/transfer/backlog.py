@@ -22,12 +22,17 @@ class Backlog:
         self.jobs: list[Job] = []
         self.is_paused: Callable[[], bool] = bool
         """While it is, they take only jobs that are waited for."""
+        self.bytes_left = 0
+        """Of the jobs that have neither begun nor been withdrawn."""
+        self._sizes: list[int] = []
         self._wanted: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._waiting: dict[int, Job] = {}
         self._next = 0
         self._threads: list[threading.Thread] = []
 
-    def add(self, work: Callable[[], None]) -> int:
+    def add(self, work: Callable[[], None], nbytes: int) -> int:
+        self._sizes.append(nbytes)
+        self.bytes_left += nbytes
         self.jobs.append(Job(work))
         self._waiting[len(self.jobs) - 1] = self.jobs[-1]
         return len(self.jobs) - 1
@@ -48,8 +53,13 @@ class Backlog:
                     continue
                 at = self._next
             self._next = (at + 1) % len(self.jobs)
-            if job := self._waiting.pop(at, None):
+            if job := self._take(at):
                 job.run()
+
+    def _take(self, number: int) -> Job | None:
+        if job := self._waiting.pop(number, None):
+            self.bytes_left -= self._sizes[number]
+        return job
 
     def wait(self, numbers: Sequence[int]) -> None:
         for number in numbers:
@@ -60,7 +70,7 @@ class Backlog:
     def withdraw(self, numbers: Sequence[int]) -> list[Job]:
         """Drop the jobs that have not begun. Returns the others."""
         for number in numbers:
-            if job := self._waiting.pop(number, None):
+            if job := self._take(number):
                 job.drop()
         return [self.jobs[number] for number in numbers if not self.jobs[number].cancelled]
 
@@ -72,6 +82,7 @@ class Backlog:
     def abandon(self) -> None:
         """For a forked child, which has none of the threads."""
         self._waiting.clear()
+        self.bytes_left = 0
         for job in self.jobs:
             if not job.done:
                 job.drop()
