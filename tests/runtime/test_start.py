@@ -253,6 +253,18 @@ def test_a_rank_takes_memory_that_is_about_to_be_filled_for_its_own(held, monkey
     assert host.held_by_other_ranks(50) == 20
 
 
+def test_pages_that_are_written_while_the_system_is_asked_count_once(monkeypatch):
+    wait_for_loading()
+    monkeypatch.setattr(host.Unwritten, "total", 50)
+
+    def memory_info():
+        host.Unwritten.total = 20
+        return SimpleNamespace(rss=100 + 30)
+
+    monkeypatch.setattr(host.psutil, "Process", lambda: SimpleNamespace(memory_info=memory_info))
+    assert host.resident() == 150
+
+
 def test_memory_that_is_about_to_be_filled_is_not_free_and_goes_with_the_model(twins, held):
     pair = twins(lambda: Net(depth=32), budget=2.0)
     handle, size = pair.handle, size_of(pair.plain)

@@ -8,8 +8,9 @@ import mmap
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import torch
@@ -17,6 +18,9 @@ import torch
 HUGE_PAGE = 2 << 20
 WINDOWS_SHORTAGES = 1450, 1455
 """ERROR_NO_SYSTEM_RESOURCES and ERROR_COMMITMENT_LIMIT ("the paging file is too small")."""
+MOST_READINGS = 8
+
+Reading = TypeVar("Reading")
 
 
 @contextlib.contextmanager
@@ -67,6 +71,15 @@ class Unwritten:
         self._nbytes -= nbytes
         type(self).total -= nbytes
 
+    @classmethod
+    def beside(cls, ask_system: Callable[[], Reading]) -> tuple[int, Reading]:
+        """The total, and the system's answer, of one moment. Pages written between the two would count twice."""
+        for _ in range(MOST_READINGS):
+            total, reading = cls.total, ask_system()
+            if total == cls.total:
+                break
+        return total, reading
+
 
 def as_tensor(pages: mmap.mmap, misalignment: int = 0) -> torch.Tensor:
     return torch.frombuffer(pages, dtype=torch.uint8, offset=misalignment)
@@ -85,7 +98,8 @@ def has_wddm() -> bool:
 
 def resident() -> int:
     """This process's RAM, by the kernel's count, and what is about to be added to that."""
-    return Unwritten.total + psutil.Process().memory_info().rss
+    unwritten, info = Unwritten.beside(psutil.Process().memory_info)
+    return unwritten + info.rss
 
 
 def most_pinned() -> float:
@@ -95,7 +109,7 @@ def most_pinned() -> float:
 
 def memory(root: Path = Path("/")) -> tuple[int, int]:
     """Free and total RAM, within every cgroup limit above this process."""
-    unwritten, system = Unwritten.total, psutil.virtual_memory()
+    unwritten, system = Unwritten.beside(psutil.virtual_memory)
     free, total = system.available, system.total
     for limit, used in _cgroup_limits(root):
         free, total = min(free, max(limit - used, 0)), min(total, limit)
