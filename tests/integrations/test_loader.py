@@ -70,7 +70,8 @@ def test_a_bitsandbytes_folder_is_not_sent_to_a_gpu_while_it_loads(tmp_path, mon
     pytest.importorskip("bitsandbytes")
     from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 
-    make.original("mistral", 32).save_pretrained(tmp_path / "wide")
+    # On a CPU with bf16 instructions, bitsandbytes takes only rows of whole blocks.
+    make.original("mistral", 64).save_pretrained(tmp_path / "wide")
     quantized = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     auto = transformers.AutoModelForCausalLM
     auto.from_pretrained(tmp_path / "wide", quantization_config=quantized, device_map="cpu").save_pretrained(tmp_path)
