@@ -17,7 +17,7 @@ from headrace.tensors.source import Stored
 from headrace.transfer.backlog import Backlog
 from headrace.transfer.ledger import Ledger
 from headrace.transfer.openmp import PassiveWaiting
-from headrace.transfer.reader import THREADS, Read, Reader, groups_of, reads_of
+from headrace.transfer.reader import THREADS, Read, Reader, groups_of, reads_of, size_of
 from headrace.transfer.ring import Ring
 
 WORTH_STREAMING = 0.1
@@ -54,7 +54,7 @@ class Loader:
         began = time.thread_time()  # So that waiting for the GIL or for a core does not make pages look slow.
         for piece, at in reads:
             host.touch(data[at : at + piece.nbytes])
-        unwritten.write(nbytes := _size(reads))
+        unwritten.write(nbytes := size_of(reads))
         for_pages = time.thread_time() - began
         self.read(reads, data)
         self._pages.add(nbytes, for_pages)
@@ -110,7 +110,7 @@ class Arrival:
         self._stored, self._data, self._loader, self._backlog = stored, data, loader, loader.backlog
         unwritten = host.Unwritten(stored.nbytes)
         self._numbers = [
-            self._backlog.add(partial(loader.load, reads, data, unwritten), _size(reads))
+            self._backlog.add(partial(loader.load, reads, data, unwritten), size_of(reads))
             for reads in groups_of(reads_of(stored))
         ]
         loader.ledger.bytes_read += stored.nbytes
@@ -149,10 +149,6 @@ class Arrival:
         for job in self._backlog.withdraw(self._numbers):
             job.join()
         self._loader.trim()
-
-
-def _size(reads: Sequence[Read]) -> int:
-    return sum(piece.nbytes for piece, _ in reads)
 
 
 def begin(wanted: Sequence[tuple[Stored, torch.Tensor]], backend: Backend, ledger: Ledger, mode: str) -> list[Arrival]:

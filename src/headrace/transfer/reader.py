@@ -97,7 +97,7 @@ class Reader:
 
     def _read(self, reads: list[Read], out: torch.Tensor, after: Sequence[Event], watch: Watch, once: bool) -> None:
         """The ranges are all in one file."""
-        file, nbytes = reads[0][0].file, sum(piece.nbytes for piece, _ in reads)
+        file, nbytes = reads[0][0].file, size_of(reads)
         for event in after:
             event.synchronize()
         with watch(nbytes):
@@ -148,9 +148,13 @@ def reads_of(stored: Stored) -> list[Read]:
     return list(zip(stored.ranges, stored.starts, strict=False))
 
 
+def size_of(reads: Sequence[Read]) -> int:
+    return sum(piece.nbytes for piece, _ in reads)
+
+
 def groups_of(reads: Sequence[Read]) -> Iterator[list[Read]]:
     """One thread's turn each: long ranges are cut, and short ones of one file go together."""
-    share = min(sum(piece.nbytes for piece, _ in reads) // THREADS, PIECE)
+    share = min(size_of(reads) // THREADS, PIECE)
     group: list[Read] = []
     size = 0
     for piece, at in chain.from_iterable(starmap(_cut, reads)):

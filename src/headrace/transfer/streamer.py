@@ -23,7 +23,7 @@ from headrace.tensors.source import Stored
 from headrace.transfer.batch import Batch, Route
 from headrace.transfer.journal import Journal
 from headrace.transfer.ledger import Ledger
-from headrace.transfer.reader import PIECE, Reader, reads_of
+from headrace.transfer.reader import PIECE, Reader, reads_of, size_of
 from headrace.transfer.ring import Ring, Span
 from headrace.transfer.workers import Job, Workers, on_worker_thread
 
@@ -203,7 +203,7 @@ class Streamer:
     def _read(self, load: Load, out: torch.Tensor, after: Sequence[Event]) -> None:
         watch = partial(self._journal.reading, load.batch.name)
         load.reads += self._reader.read(load.batch.reads, out, after, watch)
-        self._ledger.bytes_read += sum(piece.nbytes for piece, _ in load.batch.reads)
+        self._ledger.bytes_read += size_of(load.batch.reads)
 
     def _send(self, load: Load, force: bool = False) -> bool:
         """Begin the second hop, if there is room for it."""
@@ -222,7 +222,7 @@ class Streamer:
     def _copy(self, load: Load, landing: torch.Tensor, after: Sequence[Event]) -> None:
         if self.route is Route.STRAIGHT:
             self._read(load, landing, after)
-            self._ledger.bytes_to_device += sum(piece.nbytes for piece, _ in load.batch.reads)
+            self._ledger.bytes_to_device += size_of(load.batch.reads)
         work = partial(_copy, self._backend, self._journal, load.batch, load.reads, load.staging, landing, after)
         # Handing over to a thread costs more than queueing a copy, so only what would block goes there.
         at_once = self._backend.queues_copies and not load.reads
