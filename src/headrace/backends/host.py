@@ -129,7 +129,8 @@ def held_by_other_ranks(own: int) -> int:
             return (info := process.memory_info()).rss - getattr(info, "shared", 0)
         return 0
 
-    parent, besides = (this := psutil.Process()).parent(), private(this) + Unwritten.total - own
+    this = psutil.Process()
+    parent, besides = this.parent(), sum(Unwritten.beside(lambda: private(this))) - own
     others = [child for child in (parent.children() if parent else []) if child != this]
     return sum(sorted(max(private(other) - besides, 0) for other in others)[1 - local_ranks() :])
 
