@@ -23,7 +23,8 @@ GROUP = ("packed", "start", "end", "prepared")
 
 SUMS = 12
 """The vectors of sums that a tile's product keeps in registers."""
-TILE_ROWS, TILE_PITCH = 96, 4 * STEP + 64
+ROW_PADDING = 64
+TILE_ROWS, TILE_PITCH = 96, 4 * STEP + ROW_PADDING
 """A tile of fp32 stays in the L2 cache. Its rows are padded, so that they do not compete for places in L1."""
 TILE_BYTES = TILE_ROWS * TILE_PITCH
 """A thread's scratch memory has a tile, and then the sums of its task."""
@@ -40,7 +41,8 @@ def inputs_per_lane(target: Target, dtype: torch.dtype, transposed: bool) -> int
 
 
 def _pitch(per_lane: int) -> int:
-    return TILE_PITCH - 2 * STEP * (per_lane - 1)
+    """The bytes from row to row of a tile, which in bf16 has half as many before its padding."""
+    return 4 * STEP // per_lane + ROW_PADDING
 
 
 @contextmanager
